@@ -1,0 +1,96 @@
+"""Writes ONNX in QDQ form, shaped so that ONNX Runtime picks its integer kernels."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+import onnx_ir.passes.common
+import torch
+from torch import nn
+
+from fxquant.backends import capture
+from fxquant.backends.onnx import kernels, layers, movement, translation
+from fxquant.copying import structural_copy
+from fxquant.errors import ExportError, first_line
+from fxquant.values import Arguments
+
+_LARGEST_SINGLE_FILE = 2**31 - 2**27  # protobuf's limit, less room for the graph
+
+
+def write(
+    model: nn.Module, path: Path, example: Arguments, dynamic_batch: bool, dynamic_size: bool
+) -> None:
+    onnx_model = build(model, example, dynamic_batch, dynamic_size)
+    size = sum(
+        value.const_value.nbytes
+        for value in onnx_model.graph.initializers.values()
+        if value.const_value
+    )
+    ir.save(
+        onnx_model,
+        path,
+        format="protobuf",
+        external_data=f"{path.name}.data" if size > _LARGEST_SINGLE_FILE else None,
+    )
+
+
+def build(
+    model: nn.Module, example: Arguments, dynamic_batch: bool = False, dynamic_size: bool = False
+) -> ir.Model:
+    capture.check_example(structural_copy(model, clone=True), example)
+    model = structural_copy(model, clone=True)
+    layers.respell(model)
+    axes = [capture.free_axes(t, dynamic_batch, dynamic_size) for t in capture.flat_inputs(example)]
+    program = capture.capture(model, example, axes)
+    try:
+        with capture.quiet():
+            exported = torch.onnx.export(
+                program,
+                input_names=capture.input_names(model, example),
+                opset_version=translation.OPSET,
+                custom_translation_table=translation.TABLE,
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ExportError(
+            f"ONNX has no form for one of the model's ops ({first_line(cause)}). Replace that op."
+        ) from error
+    assert exported is not None
+    graph = exported.model.graph
+    kernels.choose_integer_ops(graph)
+    movement.move_integers(graph)
+    kernels.quantize_biases(graph)
+    _tidy(exported.model, axes)
+    return exported.model
+
+
+def _tidy(model: ir.Model, axes: list[dict[int, str]]) -> None:
+    graph = model.graph
+    ir.passes.common.RemoveUnusedNodesPass()(model)
+    for node in graph:
+        # The exporter's stack traces are larger than a small model, and hold the user's paths.
+        node.metadata_props.clear()
+        for value in node.outputs:
+            value.metadata_props.clear()
+            if not value.is_graph_output():
+                value.shape = value.type = None
+    graph.metadata_props.clear()
+    for value in (*graph.inputs, *graph.initializers.values()):
+        value.metadata_props.clear()
+    names = {
+        str(value.shape[axis]): name
+        for value, free in zip(graph.inputs, axes, strict=True)
+        for axis, name in free.items()
+        if value.shape and name == "batch"
+    }
+    for value in (*graph.inputs, *graph.outputs):
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [d if isinstance(d, int) else names.get(str(d), d) for d in value.shape]
+            )
+    for index, value in enumerate(graph.outputs):
+        if not value.is_graph_input():
+            value.name = f"output_{index}" if len(graph.outputs) > 1 else "output"
+    ir.passes.common.NameFixPass()(model)

@@ -1,0 +1,86 @@
+"""Small tools for editing an ONNX graph."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy
+import onnx_ir as ir
+
+_serial = itertools.count()
+
+
+def array_of(value: ir.Value | None) -> Any:
+    """The value's constant, or None."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else tensor.numpy()
+
+
+def producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
+    node = None if value is None else value.producer()
+    return node if node is not None and node.op_type == op_type else None
+
+
+def activation_source(value: ir.Value | None) -> ir.Node | None:
+    """The DequantizeLinear that makes a value from computed integers."""
+    node = producer(value, "DequantizeLinear")
+    return node if node is not None and array_of(node.inputs[0]) is None else None
+
+
+def only_user(value: ir.Value, op_type: str | None = None) -> ir.Node | None:
+    """The one node that reads the elements of a value."""
+    users = [user for user in value.consumers() if user.op_type != "Shape"]
+    if len(users) != 1 or value.is_graph_output() or op_type not in (None, users[0].op_type):
+        return None
+    return users[0]
+
+
+def constant(graph: ir.Graph, array: Any) -> ir.Value:
+    tensor = ir.tensor(numpy.asarray(array), name=f"c{next(_serial)}")
+    value = ir.Value(
+        name=tensor.name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape
+    )
+    graph.register_initializer(value)
+    return value
+
+
+def _new_node(
+    op_type: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]
+) -> ir.Node:
+    node = ir.node(op_type, inputs, attributes, name=f"{op_type}_n{next(_serial)}")
+    node.outputs[0].name = f"v{next(_serial)}"
+    return node
+
+
+def before(anchor: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
+    anchor.prepend(node := _new_node(op_type, inputs, attributes))
+    return node.outputs[0]
+
+
+def interpose(value: ir.Value, op_type: str, *inputs: ir.Value | None) -> ir.Value:
+    """Put a new node on a value, and have everything that read the value read its result."""
+    source = value.producer()
+    assert source is not None
+    uses = list(value.uses())
+    source.append(node := _new_node(op_type, (value, *inputs), {}))
+    _redirect(value, node.outputs[0], uses)
+    return node.outputs[0]
+
+
+def replace(old: ir.Value, new: ir.Value) -> None:
+    _redirect(old, new, list(old.uses()))
+
+
+def _redirect(old: ir.Value, new: ir.Value, uses: Sequence[Any]) -> None:
+    new.shape, new.type = old.shape, old.type
+    for user, index in uses:
+        user.replace_input_with(index, new)
+    if old.is_graph_output() and old.graph is not None:
+        outputs = old.graph.outputs
+        for index in [i for i, output in enumerate(outputs) if output is old]:
+            outputs[index] = new
+
+
+def same_grid(first: ir.Node, second: ir.Node) -> bool:
+    pairs = zip(map(array_of, first.inputs[1:]), map(array_of, second.inputs[1:]), strict=True)
+    return all(a.dtype == b.dtype and numpy.array_equal(a, b) for a, b in pairs)

@@ -1,0 +1,77 @@
+"""Swaps ONNX ops for equal ones that ONNX Runtime has integer kernels for."""
+
+import numpy
+import onnx_ir as ir
+
+from fxquant.backends.onnx import editing
+from fxquant.backends.onnx.editing import activation_source, array_of, before, constant
+
+
+def choose_integer_ops(graph: ir.Graph) -> None:
+    for node in list(graph):
+        if node.op_type in _SWAPS and activation_source(node.inputs[0]):
+            _SWAPS[node.op_type](graph, node)
+
+
+def _hard_sigmoid_as_add(graph: ir.Graph, node: ir.Node) -> None:
+    """x + 3, saturated to a grid from 0 to 6, has the codes of hardsigmoid(x) on one from 0 to 1."""
+    quantize = editing.only_user(node.outputs[0], "QuantizeLinear")
+    if quantize is None or not numpy.isclose(array_of(quantize.inputs[1]), 1 / 255):
+        return
+    zero = array_of(quantize.inputs[2])
+    three = [constant(graph, part) for part in (zero + zero.dtype.type(1), numpy.float32(3), zero)]
+    total = before(node, "Add", node.inputs[0], before(node, "DequantizeLinear", *three))
+    quantize.replace_input_with(0, total)
+    quantize.replace_input_with(1, constant(graph, numpy.float32(6 / 255)))
+
+
+def _mean_as_global_pool(graph: ir.Graph, node: ir.Node) -> None:
+    shape = node.inputs[0].shape  # type: ignore[union-attr]
+    axes = array_of(node.inputs[1]) if len(node.inputs) > 1 else None
+    if shape is None or axes is None or sorted(axes % len(shape)) != list(range(2, len(shape))):
+        return
+    pooled = before(node, "GlobalAveragePool", node.inputs[0])
+    if not node.attributes.get_int("keepdims", 1):
+        pooled = before(node, "Flatten", pooled)
+    editing.replace(node.outputs[0], pooled)
+    graph.remove(node, safe=True)
+
+
+def _pad_into_conv(graph: ir.Graph, node: ir.Node) -> None:
+    conv, pads = editing.only_user(node.outputs[0], "Conv"), array_of(node.inputs[1])
+    fill = array_of(node.inputs[2]) if len(node.inputs) > 2 else None
+    is_zeros = node.attributes.get_string("mode", "constant") == "constant" and not fill
+    if conv is None or pads is None or not is_zeros or len(node.inputs) > 3 or pads.min() < 0:
+        return
+    pads = pads.reshape(2, -1)
+    if pads[:, :2].any() or conv.attributes.get_string("auto_pad", "NOTSET") != "NOTSET":
+        return
+    total = pads[:, 2:].flatten() + numpy.array(conv.attributes.get_ints("pads", [0]))
+    conv.attributes["pads"] = ir.AttrInt64s("pads", total.tolist())
+    conv.replace_input_with(0, node.inputs[0])
+
+
+_SWAPS = {
+    "HardSigmoid": _hard_sigmoid_as_add,
+    "ReduceMean": _mean_as_global_pool,
+    "Pad": _pad_into_conv,
+}
+
+
+def quantize_biases(graph: ir.Graph) -> None:
+    """An integer kernel wants an int32 bias, in steps of the input's scale times the weight's."""
+    for node in list(graph):
+        if node.op_type not in ("Conv", "Gemm") or len(node.inputs) < 3 or node.inputs[2] is None:
+            continue
+        x, weight = (
+            activation_source(node.inputs[0]),
+            editing.producer(node.inputs[1], "DequantizeLinear"),
+        )
+        bias = array_of(node.inputs[2])
+        if x is None or weight is None or bias is None or array_of(weight.inputs[1]) is None:
+            continue
+        step = array_of(x.inputs[1]) * array_of(weight.inputs[1])
+        codes = numpy.clip(numpy.rint(bias.astype("float64") / step), -(2**31), 2**31 - 1)
+        parts = constant(graph, codes.astype("int32")), constant(graph, step)
+        axis = {"axis": 0} if step.ndim else {}
+        node.replace_input_with(2, before(node, "DequantizeLinear", *parts, **axis))

@@ -1,0 +1,41 @@
+"""Our two graph ops in ONNX's terms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy
+import onnx_ir as ir
+import torch
+from onnxscript import opset21 as op
+
+import fxquant.layers.integer  # noqa: F401 - defines torch.ops.fxquant
+
+OPSET = 21
+
+
+def _constant(value: Any, dtype: Any) -> Any:
+    return op.Constant(value=ir.tensor(numpy.array(value, dtype)))
+
+
+def _requantize(x: Any, scale: float, zero_point: int, first: int, last: int) -> Any:
+    dtype = f"{'' if first < 0 else 'u'}int{8 if last - first < 256 else 16}"
+    parameters = _constant(scale, "float32"), _constant(zero_point, dtype)
+    is_float32 = x.dtype == ir.DataType.FLOAT
+    codes = op.QuantizeLinear(x if is_float32 else op.Cast(x, to=ir.DataType.FLOAT), *parameters)
+    if last < numpy.iinfo(dtype).max:
+        codes = op.Clip(codes, _constant(first, dtype), _constant(last, dtype))
+    y = op.DequantizeLinear(codes, *parameters)
+    return y if is_float32 else op.Cast(y, to=x.dtype)
+
+
+def _dequantize(codes: Any, scale: Any) -> Any:
+    count = scale.shape[0]
+    if count == 1:
+        return op.DequantizeLinear(codes, op.Squeeze(scale), _constant(0, "int8"))
+    return op.DequantizeLinear(codes, scale, _constant([0] * count, "int8"), axis=0)
+
+
+TABLE: dict[Any, Callable[..., Any]] = {
+    torch.ops.fxquant.requantize.default: _requantize,
+    torch.ops.fxquant.dequantize.default: _dequantize,
+}

@@ -1,0 +1,59 @@
+"""``convert``: a copy of a prepared model with integer weights and fixed grids."""
+
+import warnings
+
+import torch
+from torch import fx, nn
+
+from fxquant.control import trainable_store
+from fxquant.conversion import baking, readiness
+from fxquant.conversion.graphs import GraphConverter
+from fxquant.conversion.weights import replace_float_weights
+from fxquant.copying import structural_copy
+from fxquant.errors import FallbackWarning
+from fxquant.layers.integer import FixedQuantizer
+from fxquant.layers.quantizer import Quantizer
+from fxquant.layers.weighted import Layer
+from fxquant.runtime.prepared import root_of, store_of
+from fxquant.runtime.store import Store
+
+
+def convert(prepared: nn.Module) -> fx.GraphModule:
+    """Return a new model, on the CPU and in eval mode, that computes what ``prepared`` simulates.
+
+    Its weights are integers, with BatchNorm folded in. ``prepared`` is not changed.
+    """
+    model = structural_copy(root_of(trainable_store(prepared, "convert")), clone=True)
+    model.cpu().eval()
+    store = store_of(model, "convert")
+    with torch.no_grad():
+        baking.bake_computed_weights(store)
+        unreached = readiness.keep_calibrated_graphs(store)
+        converter = GraphConverter(store)
+        for region in store.regions.values():
+            for variant in region.variants:
+                converter.convert(region, variant)
+        replace_float_weights(store, converter)
+    _finish(store)
+    if unreached:
+        warnings.warn(
+            f"{len(unreached)} of the model's parts saw no data, and stay in float (first: "
+            f"{unreached[0]}). If inference uses them, calibrate on inputs that reach them.",
+            FallbackWarning,
+            stacklevel=2,
+        )
+    return model.requires_grad_(False)
+
+
+def _finish(store: Store) -> None:
+    for attribute, module in list(store._modules.items()):
+        if isinstance(module, Quantizer) and module.is_calibrated:
+            store._modules[attribute] = FixedQuantizer(module).eval()
+        elif isinstance(module, Quantizer | Layer):
+            del store._modules[attribute]
+    for region in store.regions.values():
+        region.builder = None
+        for variant in region.variants:  # folded BatchNorms and float weights are gone
+            variant.guards.children, variant.guards.shapes = [], []
+    store.is_converted, store.weights_by_id = True, {}
+    store.switches.quantizing = True

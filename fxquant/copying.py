@@ -1,0 +1,129 @@
+"""Structural copies: new module objects around the same, or cloned, tensors.
+
+``copy.deepcopy`` will not do. It raises on pruned weights, locks and open files, duplicates
+whatever a model merely refers to (a trainer, a data set), and leaves closures on the original.
+"""
+
+import copy
+import dataclasses
+import functools
+import types
+from collections import OrderedDict, defaultdict, deque
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+_ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+
+
+class Owned:
+    """Marks a helper object that belongs to one model, and so is copied along with it."""
+
+
+class Attachment(Owned):
+    """Something of ours that hangs on a user's module."""
+
+    def detached(self) -> Any:
+        """What stands in its place in a bare copy."""
+        return None
+
+
+def structural_copy(value: T, *, clone: bool = False, bare: bool = False) -> T:
+    """Copy modules and the containers around them.
+
+    ``clone`` copies the state inside them too. ``bare`` leaves our attachments out.
+    """
+    return _Copier(clone, bare).copy(value)
+
+
+class _Copier:
+    def __init__(self, clone: bool, bare: bool) -> None:
+        self.clone, self.bare = clone, bare
+        self.copies: dict[int, Any] = {}
+        self.temporaries: list[Any] = []  # kept alive, or their ids would be used again
+
+    def copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in _ATOMS:
+            return value
+        if id(value) in self.copies:
+            return self.copies[id(value)]
+        if self.bare and isinstance(value, Attachment):
+            self.temporaries.append(value.detached())
+            return self.copy(self.temporaries[-1])
+        if kind in (dict, OrderedDict, defaultdict):
+            new = self.copies[id(value)] = value.copy()
+            for key, item in value.items():
+                new[key] = self.copy(item)
+        elif kind in (list, deque):
+            new = self.copies[id(value)] = value.copy()
+            for index, item in enumerate(value):
+                new[index] = self.copy(item)
+        elif self._copied_by_attributes(value):
+            new = self.copies[id(value)] = object.__new__(kind)
+            vars(new).update({name: self.copy(item) for name, item in vars(value).items()})
+            # A compiled call is bound to the original module.
+            vars(new).pop("_compiled_call_impl", None)
+        else:
+            new = self.copies[id(value)] = self._copy_other(value)
+        return new
+
+    def _copied_by_attributes(self, value: Any) -> bool:
+        if isinstance(value, nn.Module | Owned):
+            return not isinstance(value, torch.jit.ScriptModule)
+        is_record = dataclasses.is_dataclass(value) and not isinstance(value, type | dict)
+        return self.clone and is_record and hasattr(value, "__dict__")
+
+    def _copy_other(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return _clone(value) if self.clone else value
+        if type(value) is tuple:
+            return tuple(map(self.copy, value))
+        if type(value) is set:
+            return set(value)
+        if isinstance(value, types.MethodType):
+            return types.MethodType(value.__func__, self.copy(value.__self__))
+        if type(value) is functools.partial:
+            parts = map(self.copy, (value.func, *value.args))
+            partial = functools.partial(*parts, **self.copy(value.keywords))
+            vars(partial).update(vars(value))
+            return partial
+        if isinstance(value, types.FunctionType):
+            return self._rebind_closure(value)
+        if self.clone and isinstance(value, torch.jit.ScriptModule | types.SimpleNamespace):
+            return copy.deepcopy(value)
+        return value
+
+    def _rebind_closure(self, function: types.FunctionType) -> types.FunctionType:
+        """A lambda that captured a layer must call the copy of that layer."""
+        cells = function.__closure__ or ()
+        if not any(map(_holds_module, cells)):
+            return function
+        closure = tuple(types.CellType() if _holds_module(cell) else cell for cell in cells)
+        new = self.copies[id(function)] = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__, closure
+        )
+        new.__kwdefaults__ = function.__kwdefaults__
+        vars(new).update(vars(function))
+        for old_cell, new_cell in zip(cells, closure, strict=True):
+            if new_cell is not old_cell:
+                new_cell.cell_contents = self.copy(old_cell.cell_contents)
+        return new
+
+
+def _holds_module(cell: types.CellType) -> bool:
+    try:
+        content = cell.cell_contents
+    except ValueError:  # an empty cell
+        return False
+    return isinstance(content.__self__ if type(content) is types.MethodType else content, nn.Module)
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    data = tensor.detach().clone()
+    if isinstance(tensor, nn.Parameter):
+        data = nn.Parameter(data, tensor.requires_grad)
+    vars(data).update(vars(tensor))
+    return data

@@ -1,0 +1,1 @@
+"""The modules that rewritten graphs call."""

@@ -1,0 +1,39 @@
+"""BatchNorm, as a layer needs it for folding."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+@dataclass
+class FunctionalNorm:
+    """A call of ``F.batch_norm``, with the attributes of the module."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    training: bool
+    momentum: float
+    eps: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return F.batch_norm(x, **vars(self))
+
+
+def uses_batch_statistics(norm: Any) -> bool:
+    # A frozen BatchNorm of another library has a training flag too, and ignores it.
+    return norm.training and isinstance(norm, nn.modules.batchnorm._BatchNorm | FunctionalNorm)
+
+
+def factor_of(norm: Any) -> Tensor:
+    factor = torch.rsqrt(norm.running_var.float() + getattr(norm, "eps", 1e-5))
+    return factor if norm.weight is None else factor * norm.weight
+
+
+def folded_bias(bias: Tensor | None, norm: Any, factor: Tensor) -> Tensor:
+    folded = factor * (-norm.running_mean if bias is None else bias - norm.running_mean)
+    return folded if norm.bias is None else folded + norm.bias

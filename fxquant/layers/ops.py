@@ -1,0 +1,74 @@
+"""The quantizable stand-ins for functional ops, and the marker of a float island's edge."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+GATES = {"hardswish": F.hardsigmoid, "silu": torch.sigmoid}
+
+
+class _Binary(nn.Module):
+    def __init__(self, keeps_dtype: bool = False) -> None:
+        super().__init__()
+        self.keeps_dtype = keeps_dtype  # as the in-place spelling does
+
+    def _typed(self, result: Tensor, first: Tensor) -> Tensor:
+        return (
+            result.to(first.dtype) if self.keeps_dtype and result.dtype != first.dtype else result
+        )
+
+
+class Add(_Binary):
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._typed(x + y, x)
+
+
+class Mul(_Binary):
+    def forward(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._typed(x * y, x)
+
+
+class Cat(nn.Module):
+    def forward(self, *parts: Tensor, dim: int = 0) -> Tensor:
+        return torch.cat(parts, dim)
+
+
+class Dequantize(nn.Module):
+    """Where values leave the integer domain. Simulated values are float already."""
+
+    def forward(self, x: Any) -> Any:
+        return x
+
+
+class Gated(nn.Module):
+    """``x * gate(x)`` with the gate rounded to 8 bits: how runtimes keep such ops in integers."""
+
+    def __init__(self, kind: str) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def extra_repr(self) -> str:
+        return self.kind
+
+    def forward(self, x: Tensor, gate: Any) -> Tensor:
+        switches = getattr(gate, "switches", None)
+        if switches is None:  # converted
+            return x * gate(GATES[self.kind](x))
+        if not switches.quantizing:
+            return getattr(F, self.kind)(x)
+        return _RoundedGate.apply(x, self.kind)
+
+
+class _RoundedGate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: str) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.kind = kind
+        step = 1 / 255
+        return GATES[kind](x.float()).div_(step).round_().mul_(step).mul_(x).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return getattr(torch.ops.aten, f"{ctx.kind}_backward")(grad, *ctx.saved_tensors), None

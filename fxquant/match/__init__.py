@@ -1,0 +1,1 @@
+"""The pattern language, the matcher and the registry."""

@@ -1,0 +1,105 @@
+"""Applies rewrite patterns to a graph until none matches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx, nn
+
+from fxquant.errors import PatternError
+from fxquant.match import template
+from fxquant.match.equivalence import call_replacement, check_equivalent
+from fxquant.match.matcher import Match, captured_layer, find
+from fxquant.match.patterns import Rewrite
+from fxquant.normalize import normalize
+from fxquant.normalize.op import NOT_FLOAT, op_of
+from fxquant.trace.sorts import Sort
+
+_MAX_ROUNDS = 20
+
+
+def apply_rewrites(graph: fx.Graph, module: nn.Module, tiers: Sequence[Sequence[Rewrite]]) -> None:
+    recent: list[str] = []
+    for _ in range(_MAX_ROUNDS):
+        matches = find(graph, module, tiers, lambda match: _obstacle(match, module)).matches
+        if not matches:
+            return
+        replaced: dict[fx.Node, fx.Node] = {}
+        for match in matches:
+            replaced[match.nodes[-1]] = _replace(graph, module, match, replaced)
+        normalize(graph, module)
+        recent += [f"{match.pattern.name} ({match.pattern.source})" for match in matches]
+    looping = sorted(set(recent[len(recent) // 2 :]))
+    raise PatternError(
+        f"Rewrites loop: {' and '.join(looping)} still matched after {_MAX_ROUNDS} rounds. "
+        "A replacement must not contain what a rewrite matches."
+    )
+
+
+def _obstacle(match: Match, module: nn.Module) -> str | None:
+    inputs = [match.captured[p.name] for p in match.pattern.parameters if p.role == "tensor"]
+    if any(node.meta["written"] for node in (*inputs, *match.nodes[:-1])):
+        return "one of its values is written to in place"
+    # A replacement is only known to hold for float tensors.
+    if any(op_of(node).kind in NOT_FLOAT for node in inputs):
+        return "its input is not a float tensor"
+    for parameter in match.pattern.parameters:
+        node = match.captured[parameter.name] if parameter.role == "layer" else None
+        if node is not None and not isinstance(captured_layer(node, parameter, module), nn.Module):
+            return f"'{parameter.name}' is a function call here, and a rewrite needs the module"
+    return None
+
+
+def _replace(
+    graph: fx.Graph, module: nn.Module, match: Match, replaced: dict[fx.Node, fx.Node]
+) -> fx.Node:
+    rewrite = match.pattern
+    assert isinstance(rewrite, Rewrite)
+    constants = _constants(match, module)
+    if constants and rewrite.function is not None:
+        check_equivalent(rewrite, constants)
+    parameters = [p for p in rewrite.parameters if p.role != "number"]
+    absent = tuple(p for p in parameters if match.captured[p.name] is None)
+    numbers = {p.name: constants[p.name] for p in rewrite.parameters if p.role == "number"}
+
+    def replacement(**values: Any) -> Any:
+        return call_replacement(rewrite, values | numbers)
+
+    replacement.__name__ = f"{rewrite.name}'s replacement"
+    last, copies = match.nodes[-1], dict[fx.Node, fx.Node]()
+    *steps, output = template.trace_function(replacement, parameters, absent).nodes
+    with graph.inserting_before(last):
+        for step in steps:
+            if step.op == "placeholder":
+                source = match.captured[step.target]
+                copies[step] = replaced.get(source, source)
+            elif step.op == "call_module":
+                copies[step] = _repeat_layer(
+                    graph, match.captured[step.target], copies[step.args[0]]
+                )
+            else:
+                copies[step] = graph.node_copy(step, copies.__getitem__)
+                copies[step].meta.update(origin=last.meta["origin"], rewrite=rewrite.name)
+                if last.meta["sort"] is Sort.TENSOR and step.meta["sort"] is Sort.SOMETHING:
+                    copies[step].meta["sort"] = Sort.TENSOR
+    result = copies[output.args[0]]
+    last.replace_all_uses_with(result)
+    for node in reversed(match.nodes):
+        if not node.users:
+            graph.erase_node(node)
+    return result
+
+
+def _repeat_layer(graph: fx.Graph, original: fx.Node, new_input: fx.Node) -> fx.Node:
+    old_input = original.args[0] if original.args else original.kwargs["input"]
+    return graph.node_copy(original, lambda node: new_input if node is old_input else node)
+
+
+def _constants(match: Match, module: nn.Module) -> dict[str, Any]:
+    constants = {}
+    for parameter in match.pattern.parameters:
+        value = match.captured[parameter.name]
+        if parameter.role == "layer":
+            value = nn.Identity() if value is None else captured_layer(value, parameter, module)
+        if parameter.role != "tensor":
+            constants[parameter.name] = value
+    return constants

@@ -1,0 +1,74 @@
+"""Which values share memory, and which of them get written to."""
+
+from networkx.utils import UnionFind
+from torch import fx, nn
+
+from fxquant.normalize.op import FRESH, MOVEMENT, data_users, is_metadata, op_of
+from fxquant.normalize.spellings import describe, out_of_place
+from fxquant.trace import primitives
+from fxquant.trace.sorts import Sort
+
+
+def is_fresh(node: fx.Node) -> bool:
+    op = op_of(node)
+    return op.kind in FRESH and node.meta["sort"] is Sort.TENSOR and not (op.inplace or op.opaque)
+
+
+def make_out_of_place(graph: fx.Graph, module: nn.Module) -> None:
+    """Replace each in-place op whose write no one could notice, except through its target."""
+    order = {node: index for index, node in enumerate(graph.nodes)}
+    for node in graph.nodes:
+        op = op_of(node)
+        if not op.inplace or not op.inputs or not isinstance(target := op.inputs[0], fx.Node):
+            continue
+        later = [user for user in target.users if order[user] > order[node]]
+        earlier = [user for user in data_users(target) if order[user] < order[node]]
+        if _owns_memory(target) and all(map(is_fresh, earlier)) and out_of_place(node):
+            for user in later:
+                user.replace_input_with(target, node)
+            for changed in (node, *later):
+                changed.meta["op"] = describe(changed, module)
+
+
+def _owns_memory(node: fx.Node) -> bool:
+    """Fresh, or the only view of something fresh."""
+    while op_of(node).kind in MOVEMENT - {"split", "expand"} and not op_of(node).inplace:
+        node = op_of(node).inputs[0]
+        if len(data_users(node)) > 1:
+            return False
+    return is_fresh(node)
+
+
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The values that a node may write to."""
+    op = op_of(node)
+    if op.opaque:
+        return node.all_input_nodes
+    if op.inplace and not is_metadata(node):
+        return [value for value in op.inputs[:1] if isinstance(value, fx.Node)]
+    return []
+
+
+def mark_aliases(graph: fx.Graph) -> None:
+    """Set ``memory``, equal for nodes that may overlap, and ``written`` and ``escapes``."""
+    groups = UnionFind()
+    for node in graph.nodes:
+        if node.op == "get_attr":
+            groups.union(node, node.target)
+        elif op_of(node).inplace:
+            groups.union(node, *written_by(node))
+        elif not (is_fresh(node) or is_metadata(node) or node.op == "output"):
+            groups.union(node, *(n for n in node.all_input_nodes if not is_metadata(n)))
+    written, escaping = set(), set()
+    for node in graph.nodes:
+        if op_of(node).inplace:
+            written.update(groups[value] for value in written_by(node))
+        elif node.target is primitives.assign:
+            owner, name, _ = node.args
+            written.add(groups[f"{owner.target}.{name}".lstrip(".")])
+        if op_of(node).opaque or node.op == "output" or node.target is primitives.assign:
+            escaping.update(groups[value] for value in node.all_input_nodes)
+    for node in graph.nodes:
+        memory = groups[node]
+        node.meta.update(memory=memory, written=memory in written)
+        node.meta["escapes"] = memory in written or memory in escaping

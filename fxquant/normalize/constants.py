@@ -1,0 +1,98 @@
+"""Finds what does not depend on the input, and the weighted ops that hide behind it."""
+
+import dataclasses
+import operator
+import re
+from typing import Any
+
+from torch import Tensor, fx, nn
+from torch.nn.utils.parametrize import ParametrizationList
+
+from fxquant.normalize.op import WEIGHTED, Op, is_constant, op_of
+from fxquant.trace import bytecode, primitives
+from fxquant.trace.attributes import join
+from fxquant.trace.guards import has_hooks
+
+_RANDOM = re.compile("rand|dropout|bernoulli|normal$|uniform|multinomial|empty|rrelu|gumbel")
+
+
+def fetch(module: nn.Module, path: str) -> Any:
+    return operator.attrgetter(path)(module) if path else module
+
+
+def mark_constants(graph: fx.Graph, module: nn.Module) -> None:
+    for node in graph.nodes:
+        node.meta["constant"] = _is_constant(node, module)
+        if not node.meta["constant"]:
+            node.meta["op"] = _with_weights(op_of(node), module)
+
+
+def _is_constant(node: fx.Node, module: nn.Module) -> bool:
+    op = op_of(node)
+    if node.op in ("placeholder", "output") or op.opaque or op.inplace or node.meta["written"]:
+        return False
+    if node.op == "get_attr":
+        path, _, name = str(node.target).rpartition(".")
+        owner = fetch(module, path)
+        is_plain = name in vars(owner)
+        reassigned = name in bytecode.assigned_attributes(type(owner)) or has_hooks(owner)
+        return not (is_plain and reassigned)
+    if node.op == "call_module":
+        return isinstance(fetch(module, str(node.target)), ParametrizationList)
+    if node.target is primitives.assign or _RANDOM.search(op.kind):
+        return False
+    return all(map(is_constant, node.all_input_nodes))
+
+
+def _with_weights(op: Op, module: nn.Module) -> Op:
+    """Read ``x @ weight`` and ``addmm`` as linear, and look through casts of a weight."""
+    if op.kind in WEIGHTED:
+        operands = {
+            key: _uncast(op.options[key]) for key in ("weight", "bias") if key in op.options
+        }
+        return dataclasses.replace(op, options=op.options | operands)
+    if op.inplace or op.options or (op.kind, len(op.inputs)) not in (("matmul", 2), ("addmm", 3)):
+        return op
+    bias, x, weight = op.inputs if op.kind == "addmm" else (None, *op.inputs)
+    bias, weight, transposed = _uncast(bias), _uncast(weight), True
+    if isinstance(weight, fx.Node) and op_of(weight).kind == "transpose":
+        source, *axes = op_of(weight).inputs
+        if not axes or set(axes) in ({0, 1}, {-1, -2}):
+            weight, transposed = source, False
+    if _rank(weight, module) == 2 and (bias is None or _rank(bias, module) == 1):
+        return Op("linear", (x,), {"weight": weight, "bias": bias, "transposed": transposed})
+    return op
+
+
+def _uncast(value: Any) -> Any:
+    while isinstance(value, fx.Node) and op_of(value).kind == "cast":
+        if not is_constant(op_of(value).inputs[0]):
+            break
+        value = op_of(value).inputs[0]
+    return value
+
+
+def _rank(value: Any, module: nn.Module) -> int | None:
+    if isinstance(value, fx.Node) and value.op == "get_attr" and is_constant(value):
+        tensor = fetch(module, str(value.target))
+        return tensor.dim() if isinstance(tensor, Tensor) and tensor.is_floating_point() else None
+    return None
+
+
+def weight_source(weight: fx.Node, module: nn.Module) -> tuple[str, int] | None:
+    """The path and size of the parameter that a weight is, or is computed from."""
+    pending = [weight]
+    while pending:
+        node = pending.pop()
+        if node.target is primitives.hooked_weight:
+            owner, name = node.args
+            path = join(str(owner.target), str(name))  # type: ignore[union-attr]
+            return path, fetch(module, path).numel()
+        if node.op == "call_module" and is_constant(node):
+            originals = fetch(module, str(node.target)).parameters(recurse=False)
+            size = max((original.numel() for original in originals), default=0)
+            return str(node.target).replace("parametrizations.", ""), size
+        if (_rank(node, module) or 0) >= 2:
+            return str(node.target), fetch(module, str(node.target)).numel()
+        pending += reversed(node.all_input_nodes)
+    return None

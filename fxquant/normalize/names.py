@@ -1,0 +1,60 @@
+"""Names that stay the same in every mode, so that graphs can share their quantizers."""
+
+from collections import Counter
+from typing import Any
+
+from torch import fx, nn
+
+from fxquant.copying import Owned
+from fxquant.normalize.constants import fetch, weight_source
+from fxquant.normalize.op import WEIGHTED, op_of
+from fxquant.trace import leaves
+from fxquant.trace.attributes import join
+
+
+def layer_name(weight_path: str) -> str:
+    return weight_path.removesuffix(".weight")
+
+
+class NameBook(Owned):
+    """An op is named after its layer or forward. Namesakes are numbered by their place in the code."""
+
+    def __init__(self) -> None:
+        self._places: dict[str, dict[Any, int]] = {}
+
+    def name_nodes(self, graph: fx.Graph, module: nn.Module, path: str) -> None:
+        """Set each node's ``name``, and the ``layer`` whose settings apply to it."""
+        repeats, taken = Counter[Any](), set()
+        for node in graph.nodes:
+            stem, layer = self._stem(node, module, path)
+            position = node.meta["origin"].position
+            index = repeats[stem, position]
+            repeats[stem, position] += 1
+            if position is not None:
+                places = self._places.setdefault(stem, {})
+                index = places.setdefault((position, index), len(places))
+            while (stem, index) in taken:
+                index += 1
+            taken.add((stem, index))
+            node.meta.update(name=f"{stem}:{index}" if index else stem, layer=layer)
+
+    def _stem(self, node: fx.Node, module: nn.Module, path: str) -> tuple[str, str]:
+        op, owner = op_of(node), node.meta["origin"].owner
+        if node.op == "call_module":
+            return (join(path, str(node.target)),) * 2
+        layer, source = join(path, owner), None
+        if op.kind in WEIGHTED and isinstance(op.options["weight"], fx.Node):
+            source = weight_source(op.options["weight"], module)
+        if source:
+            weight_path = join(path, source[0])
+            node.meta.update(weight_path=weight_path, weight_count=source[1])
+            return layer_name(weight_path), weight_path.rpartition(".")[0]
+        if node.op.startswith("call_") and layer and _is_one_op(fetch(module, owner), op.kind):
+            return layer, layer
+        return join(layer, str(node.target) if node.op == "placeholder" else op.kind), layer
+
+
+def _is_one_op(module: nn.Module, kind: str) -> bool:
+    is_helper = kind in ("metadata", "shape", "size", "dim", "getitem", "hooked_weight")
+    pads_for_conv = kind == "pad" and hasattr(module, "padding_mode")
+    return leaves.is_stock(module) and not (module._modules or is_helper or pads_for_conv)

@@ -1,0 +1,231 @@
+"""Maps modules, functions, methods and their in-place forms onto ops."""
+
+import functools
+import operator
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from fxquant.normalize.op import CONVOLUTIONS, FRESH, MOVEMENT, Op
+from fxquant.trace import leaves, primitives
+from fxquant.trace.sorts import Sort
+
+_SYNONYMS = {
+    "add": ["iadd"],
+    "mul": ["multiply", "imul"],
+    "sub": ["subtract", "isub"],
+    "div": ["truediv", "true_divide", "divide", "itruediv"],
+    "pow": ["power", "ipow"],
+    "cat": ["concat", "concatenate"],
+    "clamp": ["clip"],
+    "matmul": ["mm", "bmm"],
+    "sigmoid": ["special_expit"],
+    "attention": ["scaled_dot_product_attention"],
+    "reshape": ["view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"],
+    "transpose": ["t", "T", "mT", "swapaxes", "swapdims"],
+    "permute": ["movedim", "moveaxis"],
+    "getitem": ["narrow", "select"],
+    "split": ["chunk", "unbind", "tensor_split", "split_with_sizes"],
+    "expand": ["expand_as"],
+    "identity": ["contiguous", "detach"],
+    "dropout": ["dropout1d", "dropout2d", "dropout3d"],
+    "cast": ["to", "type_as", "float", "half", "bfloat16", "double"],
+    "metadata": ["dtype", "device", "is_cuda", "require", "_assert", "is_floating_point"],
+    "interpolate": ["upsample"],
+}
+_KINDS = {spelling: kind for kind, spellings in _SYNONYMS.items() for spelling in spellings}
+_CONV = {"weight": None, "bias": None, "stride": 1, "padding": 0}
+_POOL = {"kernel_size": None, "stride": None, "padding": 0}
+# The options that follow the first argument, in order, with their defaults.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    **{
+        kind: _CONV | {"output_padding": 0, "groups": 1, "dilation": 1}
+        if "transpose" in kind
+        else _CONV | {"dilation": 1, "groups": 1}
+        for kind in CONVOLUTIONS
+    },
+    "linear": {"weight": None, "bias": None},
+    "embedding": {"weight": None, "padding_idx": None, "max_norm": None},
+    "batch_norm": dict.fromkeys(("running_mean", "running_var", "weight", "bias"))
+    | {"training": False, "momentum": 0.1, "eps": 1e-5},
+    "cat": {"dim": 0},
+    "clamp": {"min": None, "max": None},
+    "clamp_min": {"min": None},
+    "clamp_max": {"max": None},
+    "hardtanh": {"min_val": -1.0, "max_val": 1.0},
+    "leaky_relu": {"negative_slope": 0.01},
+    "softplus": {"beta": 1.0, "threshold": 20.0},
+    "gelu": {"approximate": "none"},
+    "softmax": {"dim": None, "dtype": None},
+    "pad": {"pad": None, "mode": "constant", "value": None},
+    "mean": {"dim": None, "keepdim": False},
+    "adaptive_avg_pool": {"output_size": None},
+    "avg_pool": _POOL | {"ceil_mode": False, "count_include_pad": True, "divisor_override": None},
+    "max_pool": _POOL | {"dilation": 1, "ceil_mode": False},
+    "interpolate": {"size": None, "scale_factor": None, "mode": "nearest"},
+}
+_DATA_KEYWORDS = ("input", "tensors", "other", "mat1", "mat2")
+_IGNORED_KEYWORDS = ("inplace", "_stacklevel")
+_PURE_METHODS = {"relu_", "sigmoid_", "tanh_", "clamp_", "clamp_min_", "clamp_max_", "clip_"}
+_LAYER_KINDS = {
+    r"(Sync)?BatchNorm(\dd)?": "batch_norm",
+    r"ReLU6|Hardtanh": "clamp",
+    r"Upsampl.*": "interpolate",
+    r".*Pad\dd": "pad",
+    r"Dropout.*": "dropout",
+    r"AdaptiveAvgPool\dd": "global_avg_pool adaptive_avg_pool",
+    r"AvgPool\dd": "avg_pool",
+    r"MaxPool\dd": "max_pool",
+    r"Flatten|Unflatten": "reshape",
+}
+
+
+def describe(node: fx.Node, module: nn.Module) -> Op:
+    if node.op in ("placeholder", "output", "get_attr"):
+        return Op(node.op, tuple(node.all_input_nodes))
+    if node.op == "call_module":
+        return _describe_layer(node, module.get_submodule(str(node.target)))
+    if isinstance(node.target, primitives.Whole) or node.target is primitives.call:
+        opaque = node.meta["sort"] is not Sort.TENSOR
+        return Op(node.target.__name__, tuple(node.all_input_nodes), opaque=opaque)
+    name, args = _spelling(node)
+    inplace = (
+        node.target in (primitives.inplace, operator.setitem)
+        or (name.endswith("_") and name not in ("and_", "or_"))
+        or node.kwargs.get("inplace") is True
+    )
+    name = name.rstrip("_")
+    kind = re.sub(r"(?<=_pool)\dd$", "", _KINDS.get(name, name))
+    keywords = {k: v for k, v in node.kwargs.items() if k not in _IGNORED_KEYWORDS}
+    if keywords.pop("out", None) is not None:
+        return Op(kind, tuple(node.all_input_nodes), opaque=True)
+    inputs = (*args, *(keywords.pop(key) for key in _DATA_KEYWORDS if key in keywords))
+    if kind in _OPTIONS:
+        inputs, keywords = inputs[:1], bind_options(kind, inputs[1:], keywords)
+    if name in ("T", "mT", "t"):
+        inputs += (-2, -1) if name == "mT" else ()
+    return _canonical(Op(kind, inputs, keywords, inplace), name, node)
+
+
+def bind_options(kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return _OPTIONS[kind] | dict(zip(_OPTIONS[kind], args, strict=False)) | kwargs
+
+
+def _spelling(node: fx.Node) -> tuple[str, tuple[Any, ...]]:
+    if node.target in (primitives.inplace, primitives.keeping_dtype):
+        return str(node.args[0]), node.args[1:]
+    if node.target is getattr:
+        return str(node.args[1]), node.args[:1]
+    name = node.target if isinstance(node.target, str) else node.target.__name__
+    if node.target is torch.batch_norm:  # not F.batch_norm's order of arguments
+        name = "native_batch_norm"
+    return name, node.args
+
+
+def _describe_layer(node: fx.Node, layer: nn.Module) -> Op:
+    inputs = tuple(node.all_input_nodes)
+    if node.meta["sort"] is not Sort.TENSOR:
+        return Op(type(layer).__name__, inputs, opaque=True)
+    return Op("batch_norm" if leaves.is_batch_norm(layer) else type(layer).__name__, inputs)
+
+
+def _canonical(op: Op, name: str, node: fx.Node) -> Op:
+    kind, inputs, options = op.kind, op.inputs, dict(op.options)
+    if kind == "cat":
+        inputs = tuple(inputs[0]) if isinstance(inputs[0], list | tuple) else inputs
+        options = {"dim": options.get("axis", options["dim"])}
+    elif kind == "add" and options.get("alpha") == 1:
+        options = {}
+    elif kind in ("relu6", "hardtanh"):
+        limits = options.get("min_val", 0.0), options.get("max_val", 6.0)
+        kind, options = "clamp", dict(zip(("min", "max"), limits, strict=True))
+    elif kind.startswith("clamp"):
+        kind, options = "clamp", _OPTIONS["clamp"] | options
+        if options == {"min": 0, "max": None}:
+            kind, options = "relu", {}
+    elif kind == "pad":
+        options["value"] = options["value"] or 0
+    elif kind == "avg_pool":
+        options["counts_overhang"] = options["ceil_mode"] and options["count_include_pad"]
+    elif _is_global_pool(kind, options):
+        kind = "global_avg_pool"
+    elif name == "view" and any(isinstance(arg, torch.dtype) for arg in inputs):
+        kind = "bitcast"
+    elif kind == "reshape":
+        options = _reshape_options(name, inputs[1:], options)
+    elif kind == "getitem" and name == "getitem" and _indexes_by_tensor(node):
+        kind = "index"
+    return Op(kind, inputs, options, op.inplace)
+
+
+def _reshape_options(name: str, sizes: tuple[Any, ...], options: dict[str, Any]) -> dict[str, Any]:
+    """Adds the result's ``rank``, where the call shows that it is 2."""
+    if name == "flatten":
+        is_matrix = (*sizes, *options.values()) in ((1,), (1, -1))
+    else:
+        listed = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes
+        is_matrix = name in ("view", "reshape") and len(listed) == 2
+    return options | {"rank": 2} if is_matrix else options
+
+
+def _is_global_pool(kind: str, options: dict[str, Any]) -> bool:
+    if kind == "adaptive_avg_pool":
+        size = options["output_size"]
+        return all(side == 1 for side in (size if isinstance(size, list | tuple) else [size]))
+    dims = options["dim"] if kind == "mean" else None
+    return isinstance(dims, list | tuple) and set(dims) in ({2, 3}, {-2, -1})
+
+
+def _indexes_by_tensor(node: fx.Node) -> bool:
+    found: list[fx.Node] = []
+    fx.node.map_arg(node.args[1], found.append)
+    return any(index.meta["sort"] is not Sort.NUMBER for index in found)
+
+
+def passes_gradient_at_limits(node: fx.Node) -> bool:
+    """``clamp`` does, and ``relu`` and ``hardtanh`` do not."""
+    return _spelling(node)[0].startswith(("clamp", "clip"))
+
+
+def kinds_of_layer(cls: type[nn.Module]) -> frozenset[str]:
+    """The kinds of op that a stock layer class stands for; none for any other class."""
+    if getattr(nn, cls.__name__, None) is not cls:
+        return frozenset()
+    for pattern, kinds in _LAYER_KINDS.items():
+        if re.fullmatch(pattern, cls.__name__):
+            return frozenset(kinds.split())
+    functions = {name.replace("_", ""): name for name in dir(F) if not name.endswith("_")}
+    name = functions.get(cls.__name__.lower())
+    return frozenset([name] if name else [])
+
+
+def options_of_layer(cls: type[nn.Module]) -> dict[str, Any]:
+    return {"min": 0, "max": 6} if cls is nn.ReLU6 else {}
+
+
+def out_of_place(node: fx.Node) -> bool:
+    """Respell an in-place node so that it returns a new tensor, if there is such a spelling."""
+    name, args = _spelling(node)
+    if node.kwargs.get("inplace") is True:
+        node.update_kwarg("inplace", False)
+    elif name.strip("i_") in ("add", "mul", "div", "truediv") and not node.kwargs:
+        node.op, node.target = "call_function", primitives.keeping_dtype
+        node.args = (name.strip("i_").replace("truediv", "div"), *args)
+    elif node.op == "call_method" and name in _PURE_METHODS:
+        node.target = name[:-1]
+    elif node.op == "call_function" and name in ("relu_", "hardtanh_", "leaky_relu_"):
+        node.target = getattr(F, name[:-1])
+    else:
+        return False
+    return True
+
+
+@functools.cache
+def known_kinds() -> frozenset[str]:
+    """Every kind that a target may name."""
+    functions = {name for name in (*dir(F), *dir(torch.Tensor)) if not name.startswith("_")}
+    spelled_otherwise = {name for name in functions if re.search(r"_pool\dd$|_$", name)}
+    return frozenset(functions - spelled_otherwise - set(_KINDS)) | FRESH | MOVEMENT

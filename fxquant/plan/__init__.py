@@ -1,0 +1,1 @@
+"""Decides, as pure data, what happens to each op of a graph."""

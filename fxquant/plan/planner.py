@@ -1,0 +1,217 @@
+"""Walks a graph in order, and places each quantizer."""
+
+from collections import defaultdict
+
+from torch import fx, nn
+
+from fxquant.formats import ActivationFormat, Layout, WeightFormat
+from fxquant.normalize.aliasing import written_by
+from fxquant.normalize.op import ARITHMETIC, MOVEMENT, WEIGHTED, data_users, op_of
+from fxquant.normalize.spellings import passes_gradient_at_limits
+from fxquant.plan import rows, units
+from fxquant.plan.context import Context
+from fxquant.plan.data import Edge, LayerPlan, Plan, Status
+from fxquant.plan.flow import Flow
+from fxquant.plan.fusing import clamp_limits
+from fxquant.plan.units import Role, Unit
+
+_GATE = ActivationFormat(fixed_range=(0.0, 1.0))
+_NO_QUANTIZER = "this path was not seen at preparation, so it has no quantizer"
+
+
+def plan_graph(graph: fx.Graph, module: nn.Module, context: Context) -> Plan:
+    return _Planner(graph, module, context).run()
+
+
+class _Planner:
+    def __init__(self, graph: fx.Graph, module: nn.Module, context: Context) -> None:
+        self.graph, self.context, self.plan = graph, context, Plan()
+        self.units = units.split(graph, module, context)
+        self.flow = Flow(graph, self.units.of, context)
+        self.statuses: dict[Unit, Status] = {}
+        self.grids: dict[fx.Node, str] = {}  # the values that lie on a quantizer's grid
+        self.copies: dict[fx.Node, str] = {}  # float values that have a quantized copy
+        self.by_memory: dict[object, list[fx.Node]] = defaultdict(list)
+        self.requantizable: set[fx.Node] = set()  # float results of integer kernels
+
+    def run(self) -> Plan:
+        for node in self.graph.nodes:
+            unit = self.units.of.get(node)
+            if unit is not None and unit not in self.statuses:
+                self.statuses[unit] = self._decide(unit)
+            status = "float" if unit is None else self.statuses[unit]
+            if unit is not None and status == "quantized":
+                self._quantize(unit, node)
+            elif unit is not None and status == "passthrough":
+                self._pass_through(node)
+            elif unit is not None or node.op == "output":
+                self._dequantize_inputs(node)
+            if unit is not None and unit.role in (Role.LAYER, Role.WEIGHTS_ONLY):
+                self._quantize_weight(unit, node)
+            for written in written_by(node):
+                self._forget(written)
+        self.context.planned.update(self.plan.quantizers)
+        rows.fill(self.plan, self.graph, self.units, self.statuses, self.context)
+        return self.plan
+
+    def _decide(self, unit: Unit) -> Status:
+        if unit.role is Role.FLOAT:
+            return "float"
+        if unit.role is Role.WEIGHTS_ONLY:
+            return "float" if unit.support.support == "float" else "quantized"
+        if unit.role is Role.PASSTHROUGH:
+            source = op_of(unit.main).inputs[0]
+            if source in self.grids or op_of(unit.main).kind in MOVEMENT:
+                return "passthrough"
+            unit.reason = "its input is float"
+            return "float"
+        unit.reason = self._float_reason(unit) or unit.reason
+        if unit.role is not Role.LAYER and unit.reason:
+            return "float"
+        return "quantized"
+
+    def _float_reason(self, unit: Unit) -> str | None:
+        if unit.role is Role.LAYER:
+            return None
+        operands = [value for _, value in unit.inputs()]
+        needed = [self._input_name(unit, v) for v in operands if not self._has_grid(v)]
+        needed += [] if unit.support.float_output else [self._output_name(unit)]
+        if not all(map(self.context.can_use, needed)):
+            return _NO_QUANTIZER
+        if self._output_name(unit) in self.context.planned:
+            return None
+        if unit.role is Role.UNARY:
+            return self._unary_reason(unit, operands[0])
+        if not self.flow.is_usable(unit):
+            if any(value in self.flow.activations for value in operands):
+                return "an operand does not come from a layer, and may be a mask or a coordinate"
+            return "it comes before the first layer"
+        if unit.role is Role.MATMUL:
+            return None if self.flow.is_inner(unit) else "it comes after the last layer"
+        return None if unit.last in self.flow.wanted else self._unwanted_reason(unit, operands)
+
+    def _unary_reason(self, unit: Unit, operand: fx.Node) -> str | None:
+        is_wanted = unit.last in self.flow.wanted
+        if operand not in self.grids and not (operand in self.requantizable and is_wanted):
+            return "its input is float"
+        if unit.support.fixed_range and not is_wanted:
+            return "no integer op takes its result, which rounding would only blur"
+        return None
+
+    def _unwanted_reason(self, unit: Unit, operands: list[fx.Node]) -> str | None:
+        """Arithmetic that feeds no integer op is integer only if that costs no boundary."""
+        if op_of(unit.main).kind == "cat":
+            return "no integer op takes its result, and its parts may have very different ranges"
+        if all(value in self.grids for value in operands):
+            return None
+        if unit.last in self.flow.leaving and all(map(self._is_at_hand, operands)):
+            return None
+        return "it lies between float ops, where integers would only add boundaries"
+
+    def _is_at_hand(self, value: fx.Node) -> bool:
+        is_quantized_input = value.op == "placeholder" and value in self.copies
+        return is_quantized_input or value in self.grids or value in self.requantizable
+
+    def _has_grid(self, value: fx.Node) -> bool:
+        return value in self.grids or value in self.copies
+
+    def _input_name(self, unit: Unit, value: fx.Node) -> str:
+        """Named after a user of the value: one whose quantizer other modes use, if there is one."""
+
+        def name_at(user: Unit) -> str:
+            values = list(dict.fromkeys(v for _, v in user.inputs()))
+            index = values.index(value) if value in values else -1
+            return f"{user.main.meta['name']}.input{index or ''}"
+
+        own = name_at(unit)
+        if own in self.context.planned or value.meta["written"] or len(value.users) > 8:
+            return own
+        others = (name_at(self.units.of[u]) for u in data_users(value) if u in self.units.of)
+        fresh = (name for name in others if name not in self.plan.quantizers)
+        return next((name for name in fresh if name in self.context.planned), own)
+
+    def _output_name(self, unit: Unit) -> str:
+        return f"{unit.last.meta['name']}.output"
+
+    def _add_quantizer(self, name: str, unit: Unit, is_output: bool) -> None:
+        assert unit.precision is not None
+        fixed_range = unit.support.fixed_range if is_output else None
+        number_format = ActivationFormat.of(unit.precision, self.context.target, fixed_range)
+        self.plan.quantizers.setdefault(name, number_format)
+
+    def _quantize(self, unit: Unit, node: fx.Node) -> None:
+        if unit.role is Role.WEIGHTS_ONLY:
+            self._dequantize_inputs(node)
+            return
+        for user, value in unit.inputs():
+            if user is node and (edge := self._integer_edge(unit, value)):
+                self.plan.edges.setdefault(node, {}).setdefault(value, edge)
+        if node is unit.main and op_of(node).kind in ARITHMETIC and unit.is_one_kernel:
+            self.plan.arithmetic.add(node)
+        if node is not unit.last:
+            return
+        if unit.support.gated:
+            self.plan.gates[node] = gate = f"{node.meta['name']}.gate"
+            self.plan.quantizers[gate] = _GATE
+        name, is_plain = self._output_name(unit), len(unit.nodes) == 1 + len(unit.folds)
+        if (unit.support.float_output and is_plain) or not self.context.can_use(name):
+            self.requantizable.add(node)
+            return
+        self._add_quantizer(name, unit, is_output=True)
+        self.plan.outputs[node] = name
+        self._remember(self.grids, node, name)
+        if clamp_limits(node) and not passes_gradient_at_limits(node):
+            self.plan.absorbed.add(node)
+
+    def _integer_edge(self, unit: Unit, value: fx.Node) -> Edge | None:
+        assert unit.precision is not None
+        bits = unit.precision.activation_bits or 0
+        if value in self.grids and self.plan.quantizers[self.grids[value]].bits <= bits:
+            return Edge("on_grid", self.grids[value])
+        if value in self.copies and self.plan.quantizers[self.copies[value]].bits == bits:
+            return Edge("quantize", self.copies[value])
+        name = self._input_name(unit, value)
+        if not self.context.can_use(name):
+            return None
+        self._add_quantizer(name, unit, is_output=False)
+        self._remember(self.copies, value, name)
+        return Edge("quantize", name)
+
+    def _quantize_weight(self, unit: Unit, node: fx.Node) -> None:
+        op = op_of(node)
+        if op.kind not in WEIGHTED:
+            return
+        precision = self.context.precision(node)
+        assert precision is not None
+        user, source = node, op.inputs[0]
+        if source in unit.nodes and op_of(source).kind == "pad":
+            user, source = source, op_of(source).inputs[0]
+        edge = self.plan.edges.get(user, {}).get(source)
+        self.plan.layers[node] = LayerPlan(
+            Layout(op.kind, op.options.get("groups", 1), op.options.get("transposed", False)),
+            WeightFormat.of(precision, self.context.target),
+            unit.folds.get(node),
+            edge.quantizer if edge and edge.action != "dequantize" else None,
+        )
+
+    def _pass_through(self, node: fx.Node) -> None:
+        source = op_of(node).inputs[0]
+        if source in self.grids:
+            self._remember(self.grids, node, self.grids[source])
+        elif source in self.requantizable:
+            self.requantizable.add(node)
+
+    def _dequantize_inputs(self, node: fx.Node) -> None:
+        for value in node.all_input_nodes:
+            if value in self.grids:
+                self.plan.edges.setdefault(node, {})[value] = Edge("dequantize", self.grids[value])
+
+    def _remember(self, table: dict[fx.Node, str], node: fx.Node, quantizer: str) -> None:
+        table[node] = quantizer
+        self.by_memory[node.meta["memory"]].append(node)
+
+    def _forget(self, written: fx.Node) -> None:
+        """After a write, no view of that memory lies on its grid any more."""
+        for node in self.by_memory.pop(written.meta["memory"], ()):
+            self.grids.pop(node, None)
+            self.copies.pop(node, None)

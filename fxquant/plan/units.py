@@ -1,0 +1,138 @@
+"""Splits a graph into units, fused groups and single ops, and says what each could become."""
+
+import enum
+from dataclasses import dataclass, field
+
+from torch import fx, nn
+
+from fxquant.config import Precision
+from fxquant.match.matcher import find
+from fxquant.normalize.op import ARITHMETIC, WEIGHTED, data_users, is_constant, is_metadata, op_of
+from fxquant.plan.context import Context
+from fxquant.plan.eligibility import obstacle
+from fxquant.plan.fusing import Fusing, main_node
+from fxquant.targets import OpSupport
+
+
+class Role(enum.Enum):
+    LAYER = enum.auto()  # quantized wherever it stands: weighted ops, users' fusions and rules
+    WEIGHTS_ONLY = enum.auto()
+    ARITHMETIC = enum.auto()  # quantized where that saves a trip through float
+    MATMUL = enum.auto()
+    UNARY = enum.auto()  # quantized if its input already is
+    PASSTHROUGH = enum.auto()
+    FLOAT = enum.auto()
+
+
+@dataclass(eq=False)
+class Unit:
+    nodes: list[fx.Node]
+    role: Role
+    support: OpSupport
+    precision: Precision | None
+    pattern: str | None = None
+    reason: str | None = None
+    folds: dict[fx.Node, fx.Node] = field(default_factory=dict)
+    is_one_kernel: bool = True
+
+    @property
+    def main(self) -> fx.Node:
+        return main_node(self.nodes)
+
+    @property
+    def last(self) -> fx.Node:
+        return self.nodes[-1]
+
+    def inputs(self) -> list[tuple[fx.Node, fx.Node]]:
+        """The activations that enter the unit, each with the node that takes it."""
+        only_first = self.role in (Role.PASSTHROUGH, Role.UNARY)
+        return [
+            (node, value)
+            for node in self.nodes
+            if op_of(node).kind != "embedding"
+            for value in op_of(node).inputs[: 1 if only_first else None]
+            if not (is_constant(value) or is_metadata(value) or value in self.nodes)
+        ]
+
+
+@dataclass
+class Units:
+    of: dict[fx.Node, Unit]
+    near_misses: dict[fx.Node, str]
+
+
+def split(graph: fx.Graph, module: nn.Module, context: Context) -> Units:
+    fusing = Fusing(graph, module, context)
+    found = find(graph, module, context.library.fusions(), fusing.veto)
+    units: dict[fx.Node, Unit] = {}
+    for match in found.matches:
+        unit = _single(main_node(match.nodes), module, context)
+        unit.nodes, unit.pattern = match.nodes, match.pattern.name
+        unit.folds = fusing.folds(match.nodes)
+        missing = fusing.missing_kernel(match.nodes, match.pattern.name)
+        if missing or match.pattern.name in context.target.kernels:
+            _force(unit, missing)
+        units.update(dict.fromkeys(match.nodes, unit))
+    near_misses = {}
+    # The smallest miss is the nearest: it says what kept an op from joining its neighbour.
+    for match, reason in sorted(found.misses, key=lambda miss: -len(miss[0].nodes)):
+        for node in match.nodes:
+            if node not in units:
+                near_misses[node] = f"not fused as {match.pattern.name}: {reason}"
+    for node in graph.nodes:
+        is_work = node.op.startswith("call_") and not (is_constant(node) or is_metadata(node))
+        if is_work and node not in units:
+            units[node] = _single(node, module, context)
+    return Units(units, near_misses)
+
+
+def _force(unit: Unit, missing_kernel: str | None) -> None:
+    """The user asked for quantizers around these ops and none inside, whatever the target has."""
+    if unit.precision is not None and unit.precision.activation_bits is not None:
+        unit.role, unit.support, unit.is_one_kernel = Role.LAYER, OpSupport(), not missing_kernel
+        unit.reason = missing_kernel and f"{missing_kernel}: it runs in float between quantizers"
+
+
+def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
+    op, support, precision = op_of(node), context.support(node, module), context.precision(node)
+    unit = Unit([node], Role.FLOAT, support, precision)
+    rule = context.library.rule_for(node, module)
+    if precision is None:
+        unit.reason = "kept in float by the config"
+    elif op.opaque:
+        unit.reason = "runs as Python"
+    elif reason := obstacle(node, context):
+        unit.reason = reason
+    elif op.kind in WEIGHTED:
+        unit.role = Role.LAYER
+        if support.support == "float":
+            unit.role, unit.reason = (
+                Role.WEIGHTS_ONLY,
+                f"{support.reason}; its weights are integers",
+            )
+        elif op.kind == "embedding" or precision.activation_bits is None:
+            unit.role, unit.reason = Role.WEIGHTS_ONLY, "weights only"
+    elif support.support == "float":
+        unit.reason = support.reason
+    elif support.support == "passthrough":
+        unit.role = Role.PASSTHROUGH
+    elif precision.activation_bits is None:
+        unit.reason = "the config quantizes weights only"
+    elif rule:
+        known = rule.name in context.target.kernels
+        _force(unit, None if known else f"{context.target.name} has no kernel for {rule.name}")
+        unit.support = support
+    elif op.kind in ARITHMETIC:
+        unit.role = Role.ARITHMETIC
+    else:
+        unit.role = Role.MATMUL if op.kind == "matmul" else Role.UNARY
+    if rule:
+        unit.pattern = rule.name
+    if op.kind == "batch_norm" and precision is not None and not _follows_layer(node):
+        unit.reason = "it follows no convolution or linear layer to fold into"
+    return unit
+
+
+def _follows_layer(norm: fx.Node) -> bool:
+    source = op_of(norm).inputs[0]
+    return op_of(source).kind in WEIGHTED and norm in data_users(source)

@@ -1,0 +1,204 @@
+"""``auto_prepare``: from an unedited model to one that is ready for QAT."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxquant import assembly, targets
+from fxquant.compiler import Compiler
+from fxquant.config import Config, Selection
+from fxquant.copying import structural_copy
+from fxquant.errors import ConfigError, Error, ModelError, PatternWarning, first_line
+from fxquant.match.patterns import Pattern
+from fxquant.match.registry import Library
+from fxquant.normalize.names import NameBook
+from fxquant.plan.context import Context
+from fxquant.runtime.prepared import Root
+from fxquant.runtime.store import STORE
+from fxquant.survey import Survey, take_survey
+from fxquant.targets import Target
+from fxquant.trace.attributes import join
+from fxquant.trace.frames import source_of, user_frames
+from fxquant.trace.recorder import Refusal
+from fxquant.trace.tracer import Knowledge
+from fxquant.values import Arguments
+from fxquant.verification import Verifier
+
+_MAX_FAULTS = 16
+
+
+def auto_prepare(
+    model: nn.Module,
+    example_inputs: Any = None,
+    target: str | os.PathLike[str] | Target = "onnxruntime",
+    config: Config | str | os.PathLike[str] | None = None,
+    patterns: Iterable[Pattern] = (),
+    copy: bool = False,
+) -> fx.GraphModule:
+    """Return a model that simulates ``target``'s integers, ready to calibrate or train.
+
+    ``model`` is not changed. The result shares its parameters and buffers, unless ``copy``.
+    With ``example_inputs``, it is checked against ``model`` with quantization off.
+    """
+    model = _usable(model)
+    config = (
+        Config.from_toml(config) if isinstance(config, str | os.PathLike) else config or Config()
+    )
+    if not isinstance(config, Config):
+        raise ConfigError(
+            f"config is a {type(config).__name__}. Give a fxquant.Config or a TOML file."
+        )
+    job = _Job(model, targets.resolve(target), Selection(config, model), Library(patterns), copy)
+    _check_bits(job.selection, job.target)
+    python = dict.fromkeys(job.selection.python_paths(), Refusal("is listed in keep_python"))
+    if example_inputs is None:
+        compiler = job.build(python, None)
+    else:
+        compiler = _build_verified(job, python, Arguments.of(example_inputs))
+    regions = compiler.store.regions.values()
+    job.selection.check_names({row.name for r in regions for v in r.variants for row in v.rows})
+    for pattern in job.library.given:
+        if pattern.name not in compiler.used_patterns:
+            warnings.warn(
+                f"The pattern {pattern.name} ({pattern.source}) matched nothing. "
+                "fxquant.inspect(model, patterns=...) shows near misses.",
+                PatternWarning,
+                stacklevel=2,
+            )
+    compiler.call_site = next(map(source_of, user_frames()), None)
+    return compiler.store.regions[""].module  # type: ignore[return-value]
+
+
+@dataclass
+class _Job:
+    model: nn.Module
+    target: Target
+    selection: Selection
+    library: Library
+    copy: bool
+
+    def build(self, python: dict[str, Refusal], example: Arguments | None) -> Compiler:
+        library, names = self.library, NameBook()
+        context = Context(self.target, self.selection, library)
+        knowledge = Knowledge(dict(python), set(), library.leaf_types, library.leaf_functions)
+        survey = (
+            None if example is None else take_survey(self.model, example, context, knowledge, names)
+        )
+        prepared = structural_copy(self.model, clone=self.copy)
+        compiler = assembly.attach(prepared, Compiler, context, knowledge, names)
+        compiler.survey = survey
+        assembly.complete(compiler, (survey or Survey()).called)
+        return compiler
+
+
+def _build_verified(job: _Job, python: dict[str, Refusal], example: Arguments) -> Compiler:
+    verifier = Verifier(job.model, example)
+
+    def attempt(extra: Iterable[str]) -> tuple[Compiler | None, str | None]:
+        try:
+            compiler = job.build(python | dict.fromkeys(extra, Refusal("is under test")), example)
+        except Exception as error:
+            if isinstance(error, Error) and not isinstance(error, ModelError):
+                raise
+            return None, f"raises {first_line(error)}"
+        return compiler, verifier.mismatch(compiler.store.regions[""].module)
+
+    for _ in range(_MAX_FAULTS):
+        compiler, problem = attempt(())
+        if compiler is not None and problem is None:
+            compiler.notes = verifier.notes
+            return compiler
+        culprit = _culprit(job.model, lambda paths: attempt(paths)[1] is None, python)
+        if culprit is None:
+            break
+        python[culprit] = Refusal(f"{problem} as a graph")
+    raise ModelError(
+        f"With quantization off, the prepared model {problem}, and keeping forwards in Python does "
+        "not mend that. Does the model keep state outside its modules? Please report this."
+    )
+
+
+def _culprit(model: nn.Module, is_mended_by: Any, python: Mapping[str, Refusal]) -> str | None:
+    """A module whose graph is wrong: the last of the shortest list that must stay Python."""
+    paths = [path for path in _children_first(model, "") if path not in python]
+    if not is_mended_by(paths):
+        return None
+    low, high = 0, len(paths)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if is_mended_by(paths[:middle]) else (middle, high)
+    return paths[low] if paths else None
+
+
+def _children_first(module: nn.Module, path: str) -> list[str]:
+    children = module.named_children()
+    return [
+        *(p for name, child in children for p in _children_first(child, join(path, name))),
+        path,
+    ]
+
+
+def _usable(model: Any) -> nn.Module:
+    if isinstance(model, Mapping):
+        raise ModelError(
+            "auto_prepare() got a state_dict. Build the model, call model.load_state_dict(...), "
+            "and pass the model."
+        )
+    if not isinstance(model, nn.Module):
+        hint = (
+            "Create an instance of it first."
+            if isinstance(model, type)
+            else "Pass a torch.nn.Module."
+        )
+        raise ModelError(f"auto_prepare() got a {type(model).__name__}, not a model. {hint}")
+    model = _unwrapped(model)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ModelError(
+            "auto_prepare() got a TorchScript module. Pass the model from before scripting."
+        )
+    for path, module in model.named_modules():
+        if isinstance(module, Root):
+            raise ModelError(
+                f"{path or 'The model'} is already prepared. Use it as it is, or prepare the float model."
+            )
+        if (
+            isinstance(module, nn.modules.lazy.LazyModuleMixin)
+            and module.has_uninitialized_params()
+        ):
+            raise ModelError(
+                f"{path} is a lazy layer without weights yet. Call the model once first."
+            )
+        if hasattr(module, "weight_fake_quant") or "quantized" in type(module).__module__.split(
+            "."
+        ):
+            if not isinstance(module, nn.Sequential) and "Functional" not in type(module).__name__:
+                raise ModelError(f"{path} is already quantized by torch.ao. Pass the float model.")
+    if hasattr(model, STORE):
+        raise ModelError(f"The model has an attribute '{STORE}', which fxquant needs. Rename it.")
+    return model
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    while True:
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif "_orig_mod" in model._modules:  # torch.compile
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def _check_bits(selection: Selection, target: Target) -> None:
+    for precision in selection.precisions():
+        for key in ("weight_bits", "activation_bits"):
+            bits, (least, most) = getattr(precision, key), getattr(target, key)
+            if bits is not None and not least <= bits <= most:
+                raise ConfigError(
+                    f"{selection.config.file or 'config'}: {key} is {bits}, but the target "
+                    f"{target.name} takes {least} to {most}. The target 'reference' takes the most."
+                )

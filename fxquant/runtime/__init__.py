@@ -1,0 +1,1 @@
+"""What a prepared model does when it is called."""

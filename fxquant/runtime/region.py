@@ -1,0 +1,102 @@
+"""Stands in for a module's forward, and picks the graph that is right for each call."""
+
+import inspect
+import warnings
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import nn
+
+from fxquant.copying import Attachment, Owned
+from fxquant.errors import FallbackWarning
+from fxquant.plan.data import Row
+from fxquant.runtime.interception import intercepting, run_unintercepted
+from fxquant.runtime.program import Program
+from fxquant.runtime.store import Store
+from fxquant.runtime.weights import Weight
+from fxquant.trace.guards import Guards
+from fxquant.trace.recorder import Refusal
+from fxquant.trace.signature import Signature
+
+RAN_GRAPH, RAN_PYTHON = 1, 2
+EXTRA_ARGUMENTS = Refusal("takes its arguments through *args or **kwargs")
+
+
+@dataclass(eq=False)
+class Variant(Owned):
+    """A graph, or the reason why there is none, for the calls that fit its guards."""
+
+    guards: Guards
+    program: Program | None = None
+    refusal: Refusal | None = None
+    rows: list[Row] = field(default_factory=list)
+    quantizers: list[str] = field(default_factory=list)
+
+
+class Builder(Protocol):
+    def build_for_call(self, region: "Region", arguments: dict[str, Any]) -> Variant: ...
+    def build_usual(self, region: "Region") -> None: ...
+
+
+class Region(Attachment):
+    """Every module that holds weights has one, since Python code may call any of them."""
+
+    def __init__(self, module: nn.Module, path: str, store: Store, builder: Builder | None) -> None:
+        self.module, self.path, self.store, self.builder = module, path, store, builder
+        self.own_forward = vars(module).get("forward")  # if the user has patched the instance
+        self.variants: list[Variant] = []
+        self.refusal: Refusal | None = None  # why it is always Python
+        self.runs = 0  # RAN_GRAPH | RAN_PYTHON, while quantization was on
+        self.was_built = False  # it had graphs, which conversion has dropped
+        self._signature: Signature | None = None
+        self._weights: list[Weight] | None = None
+
+    def detached(self) -> Any:
+        return self.own_forward or type(self.module).forward.__get__(self.module)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.detached())
+
+    @property
+    def signature(self) -> Signature:
+        self._signature = self._signature or Signature(self.detached())
+        return self._signature
+
+    @property
+    def weights(self) -> list[Weight]:
+        if self._weights is None:
+            prefix = f"{self.path}." if self.path else ""
+            self._weights = [w for path, w in self.store.weights.items() if path.startswith(prefix)]
+        return self._weights
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = None if self.refusal else self.signature.bind(args, kwargs)
+        variant = None if arguments is None else self._variant_for(arguments)
+        is_active = self.store.switches.is_active
+        if variant is not None and variant.program is not None and arguments is not None:
+            if is_active and not self.runs & RAN_GRAPH:
+                self.runs |= RAN_GRAPH
+            values = [arguments[name] for name in self.signature.names]
+            return run_unintercepted(variant.program.run, self.module, *values)
+        if not is_active:
+            return self.detached()(*args, **kwargs)
+        if not self.runs & RAN_PYTHON:
+            self.runs |= RAN_PYTHON
+        with intercepting(self.store, self.weights):
+            return self.detached()(*args, **kwargs)
+
+    def _variant_for(self, arguments: dict[str, Any]) -> Variant | None:
+        for variant in self.variants:
+            if variant.guards.fit_model() and variant.guards.fit_arguments(arguments):
+                return variant
+        if self.builder is not None:
+            return self.builder.build_for_call(self, arguments)
+        if not self.module._modules:
+            warnings.warn(
+                f"{self.path or 'The model'} runs with float activations: it was not calibrated "
+                "for this kind of call. Include such calls in calibration, and convert again.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+        return None

@@ -1,0 +1,1 @@
+"""Model to FX graphs, without touching the model."""

@@ -1,0 +1,47 @@
+"""Whose code a stack frame runs."""
+
+import enum
+import functools
+import os
+import sys
+import sysconfig
+from types import FrameType
+
+import torch
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+_TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
+
+
+class Author(enum.Enum):
+    USER = enum.auto()
+    TORCH_LAYER = enum.auto()  # the forward of a stock layer
+    TORCH = enum.auto()
+    LIBRARY = enum.auto()  # ours, or Python's
+
+
+@functools.cache
+def author(filename: str) -> Author:
+    if filename.startswith(_TORCH):
+        is_plumbing = os.path.basename(filename) in ("module.py", "container.py")
+        is_layer = filename.startswith(_TORCH_LAYERS) and not is_plumbing
+        return Author.TORCH_LAYER if is_layer else Author.TORCH
+    is_standard = filename.startswith((_STANDARD, "<frozen")) and "-packages" not in filename
+    return Author.LIBRARY if is_standard or filename.startswith(_OWN) else Author.USER
+
+
+def user_frames(stop: FrameType | None = None) -> list[FrameType]:
+    """The running frames of the user's code below ``stop``, innermost first."""
+    frames = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not stop:
+        if author(frame.f_code.co_filename) is Author.USER:
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def source_of(frame: FrameType) -> str:
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,0 +1,90 @@
+"""The facts that a graph took for granted. They are checked before each call."""
+
+import enum
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.copying import Owned
+from fxquant.trace.primitives import rebuilt_by
+
+PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
+_ABSENT = "<absent>"
+
+
+@dataclass(frozen=True)
+class Question:
+    """Something that a forward asks about one of its arguments."""
+
+    parameter: str
+    test: str  # "is None", "is true" or "is instance"
+    classes: Any = None
+
+    def answer(self, value: Any) -> bool:
+        if self.test == "is None":
+            return value is None
+        return bool(value) if self.test == "is true" else isinstance(value, self.classes)
+
+
+def snapshot(value: Any, depth: int = 0) -> Any:
+    """A comparable picture of what a trace can have learnt from an attribute."""
+    if isinstance(value, PLAIN):
+        return value
+    if isinstance(value, Tensor | nn.Module):
+        return "<tensor>" if isinstance(value, Tensor) else "<module>"
+    if isinstance(value, list | tuple | deque):
+        return tuple([snapshot(item, depth) for item in value])
+    if isinstance(value, set):
+        return frozenset(value)
+    if isinstance(value, dict):
+        return {key: snapshot(item, depth) for key, item in value.items()}
+    if depth == 0 and not callable(value) and hasattr(value, "__dict__"):
+        return snapshot(vars(value), depth + 1)
+    return getattr(value, "__qualname__", "<object>")
+
+
+def attribute_snapshot(module: nn.Module, name: str) -> Any:
+    for table in (module.__dict__, module._parameters, module._buffers, module._modules):
+        if name in table:
+            return snapshot(table[name])
+    return _ABSENT
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Hooks that only a real call runs. Those that rebuild a weight become graph nodes."""
+    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    hooks = module._forward_pre_hooks
+    return bool(hooks) and not all(rebuilt_by(hook) for hook in hooks.values())
+
+
+@dataclass(eq=False)
+class Guards(Owned):
+    answers: dict[Question, bool] = field(default_factory=dict)
+    attributes: list[tuple[nn.Module, str, Any]] = field(default_factory=list)
+    shapes: list[tuple[nn.Module, str, torch.Size]] = field(default_factory=list)
+    children: list[tuple[nn.Module, tuple[nn.Module | None, ...]]] = field(default_factory=list)
+    unhooked: list[nn.Module] = field(default_factory=list)
+
+    def fit_arguments(self, arguments: dict[str, Any]) -> bool:
+        for question, answer in self.answers.items():
+            if question.answer(arguments[question.parameter]) != answer:
+                return False
+        return True
+
+    def fit_model(self) -> bool:
+        for module, name, expected in self.attributes:
+            value = module.__dict__.get(name, _ABSENT)
+            if value is _ABSENT or value is not expected:
+                if attribute_snapshot(module, name) != expected:
+                    return False
+        for module, children in self.children:
+            if tuple(module._modules.values()) != children:
+                return False
+        for module, name, shape in self.shapes:
+            if getattr(module, name).shape != shape:
+                return False
+        return not any(map(has_hooks, self.unhooked))

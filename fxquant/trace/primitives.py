@@ -1,0 +1,95 @@
+"""Functions that graphs call where FX has no faithful spelling of its own."""
+
+import operator
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from fxquant.errors import ModelError
+
+
+def inplace(name: str, target: Any, operand: Any) -> Any:
+    """``target += operand`` and its kin. FX's own code for it rebinds ``target``."""
+    return getattr(operator, name)(target, operand)
+
+
+def keeping_dtype(name: str, target: Tensor, operand: Any) -> Tensor:
+    """What ``inplace`` computes, in a new tensor."""
+    return getattr(target, name)(operand).to(target.dtype)
+
+
+def power(base: Any, exponent: Any) -> Any:
+    """FX prints a negative base without its parentheses."""
+    return base**exponent
+
+
+def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def unpack(value: Any) -> tuple[Any, ...]:
+    return tuple(value)
+
+
+def require(condition: Any, expected: bool, source: str) -> None:
+    """Stands for a check in the user's forward that raises."""
+    if bool(condition) != expected:
+        raise ModelError(f"The model's own check at {source} rejects this input.")
+
+
+def assign(module: nn.Module, name: str, value: Tensor) -> None:
+    setattr(module, name, value)
+
+
+def rebuild(cls: Any, attributes: dict[str, Any], items: Any) -> Any:
+    """A namedtuple, dataclass or mapping, without running its constructor a second time."""
+    if issubclass(cls, tuple):
+        return tuple.__new__(cls, items)
+    new = cls.__new__(cls)
+    for key, item in items:
+        (OrderedDict if issubclass(cls, OrderedDict) else dict).__setitem__(new, key, item)
+    for name, value in attributes.items():
+        object.__setattr__(new, name, value)
+    return new
+
+
+def hooked_weight(module: nn.Module, name: str) -> Tensor:
+    """A tensor that a pruning or norm hook rebuilds before each forward."""
+    for hook in module._forward_pre_hooks.values():
+        if name == rebuilt_by(hook):
+            hook(module, ())
+    return getattr(module, name)
+
+
+def rebuilt_by(hook: Any) -> str | None:
+    if isinstance(hook, BasePruningMethod):
+        return hook._tensor_name
+    return hook.name if isinstance(hook, SpectralNorm | WeightNorm) else None
+
+
+class Constant:
+    """A graph target that yields an object which has no literal."""
+
+    __name__ = "constant"
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __call__(self) -> Any:
+        return self.value
+
+
+class Whole:
+    """A graph target that calls a user's function as one op."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.__name__ = getattr(function, "__name__", "function").strip("<>")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)

@@ -1,0 +1,123 @@
+"""The stand-in for a value while tracing. It refuses whatever it cannot record."""
+
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from torch import Tensor, fx
+
+from fxquant.trace import bytecode, primitives
+from fxquant.trace.sorts import ATTRIBUTE_SORTS, Sort, item_sort, operator_sort, result_sort
+
+if TYPE_CHECKING:
+    from fxquant.trace.recorder import Recorder
+
+_CONTAINER_METHODS = {"values", "index", "sort"}  # that tensors have too
+
+
+class Traced:
+    __slots__ = ("_known", "_node", "_recorder")
+    _known: Tensor | None  # a parameter or buffer, whose shape is no secret
+    _node: fx.Node
+    _recorder: "Recorder"
+
+    def __init__(self, recorder: "Recorder", node: fx.Node, known: Tensor | None = None) -> None:
+        for name, value in (("_recorder", recorder), ("_node", node), ("_known", known)):
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return NotImplemented  # the recorder, a torch function mode, answers first
+
+    def __getattr__(self, name: str) -> Any:
+        sort = sort_of(self)
+        is_tensor_name = hasattr(Tensor, name)
+        if name.startswith("__") or (sort is Sort.TENSOR and not is_tensor_name):
+            raise AttributeError(name)
+        if self._known is not None and name in ("shape", "ndim", "size", "dim", "numel"):
+            self._recorder.shapes_read.add(str(self._node.target))
+            return getattr(self._known, name)
+        if callable(getattr(Tensor, name, None)) and (
+            sort is Sort.TENSOR or name not in _CONTAINER_METHODS
+        ):
+            return functools.partial(_call_method, self, name)
+        sort = ATTRIBUTE_SORTS.get(name, Sort.UNKNOWN)
+        return self._recorder.function(getattr, (self, name), sort)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._recorder.refuse(f"assigns .{name} of a tensor")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> "Traced":
+        return self._recorder.function(primitives.call, (self, *args), Sort.UNKNOWN, kwargs)
+
+    def __getitem__(self, index: Any) -> "Traced":
+        sort = item_sort(sort_of(self), index)
+        if sort is Sort.UNKNOWN and _indexes_a_tensor(index):
+            sort = Sort.TENSOR
+        return self._recorder.function(operator.getitem, (self, index), sort)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._recorder.function(operator.setitem, (self, index, value), Sort.SOMETHING)
+
+    def __iter__(self) -> Iterator["Traced"]:
+        length = bytecode.unpacked_length(sys._getframe(1))
+        if length is None:
+            self._recorder.refuse("iterates over a value of unknown length")
+        items = self
+        if sort_of(self) is Sort.UNKNOWN:
+            items = self._recorder.function(primitives.unpack, (self,), Sort.UNKNOWN)
+        return iter([items[index] for index in range(length)])
+
+    def __bool__(self) -> bool:
+        return self._recorder.truth(self, sys._getframe(1))
+
+    def _as_number(self) -> NoReturn:
+        self._recorder.refuse("needs a size or a tensor's value as a Python number")
+
+    __len__ = __int__ = __index__ = __float__ = _as_number
+
+    def _as_key(self, *_: Any) -> NoReturn:
+        self._recorder.refuse("looks up or prints a value that is known only at run time")
+
+    __hash__ = __str__ = __contains__ = _as_key
+
+    def __format__(self, spec: str) -> str:
+        return "<traced>"  # harmless in the message of a check that passes
+
+    def __repr__(self) -> str:
+        return f"Traced({self._node.name})"
+
+
+def sort_of(value: Traced) -> Sort:
+    return value._node.meta["sort"]
+
+
+def _indexes_a_tensor(index: Any) -> bool:
+    return isinstance(index, tuple) and any(i is ... or isinstance(i, slice) for i in index)
+
+
+def _call_method(value: Traced, name: str, /, *args: Any, **kwargs: Any) -> Traced:
+    sort = result_sort(name, (value, *args, *kwargs.values()))
+    return value._recorder.record("call_method", name, (value, *args), kwargs, sort)
+
+
+def _operator(function: Callable[..., Any], *lead: str, reflected: bool = False) -> Any:
+    def method(self: Traced, *others: Any) -> Traced:
+        operands = (*others, self) if reflected else (self, *others)
+        sort = operator_sort([sort_of(o) for o in operands if type(o) is Traced])
+        if any(isinstance(other, list | tuple) for other in others) and sort is Sort.NUMBER:
+            sort = Sort.SOMETHING
+        return self._recorder.function(function, (*lead, *operands), sort)
+
+    return method
+
+
+for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split():  # noqa: SIM905
+    _function = primitives.power if _name == "pow" else getattr(operator, f"__{_name}__")
+    setattr(Traced, f"__{_name}__", _operator(_function))
+    setattr(Traced, f"__r{_name}__", _operator(_function, reflected=True))
+    setattr(Traced, f"__i{_name}__", _operator(primitives.inplace, f"i{_name}"))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "invert", "abs"):
+    setattr(Traced, f"__{_name}__", _operator(getattr(operator, _name)))

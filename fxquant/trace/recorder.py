@@ -1,0 +1,180 @@
+"""Turns torch calls on proxies into graph nodes."""
+
+import dataclasses
+import enum
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, fx, nn
+from torch.overrides import TorchFunctionMode
+
+from fxquant.trace import bytecode, primitives
+from fxquant.trace.frames import source_of, user_frames
+from fxquant.trace.guards import Question
+from fxquant.trace.proxy import Traced, sort_of
+from fxquant.trace.sorts import Sort, result_sort
+
+_LITERALS = (type(None), bool, int, float, complex, str, type(...), torch.dtype, torch.device)
+_TORCH_ENUMS = (torch.memory_format, torch.layout)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a node comes from."""
+
+    owner: str  # the path, from the traced module, of the module whose forward made it
+    position: tuple[str, int] | None  # the user's function and bytecode offset
+    source: str | None  # file:line
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why a forward cannot be a graph."""
+
+    reason: str
+    source: str | None = None
+
+
+class Untraceable(Exception):
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.reason)
+        self.refusal = refusal
+
+
+class Recorder(TorchFunctionMode):
+    """As a mode it also sees calls without a proxy, so ``torch.zeros(8)`` is made on each call."""
+
+    def __init__(self, ask: Callable[[Question], bool]) -> None:
+        super().__init__()
+        self.graph = fx.Graph()
+        self.owner = ""
+        self.entry_frame: types.FrameType | None = None
+        self.paths: dict[int, str] = {}  # of the model's modules and tensors, by id
+        self.shapes_read: set[str] = set()
+        self.answers: dict[Question, bool] = {}
+        self.flags: set[str] = set()  # the parameters whose truth may be asked
+        self.refusal: Refusal | None = None  # kept, in case the forward swallows the exception
+        self.on_unknown: Callable[[], None] = lambda: None
+        self._ask = ask
+
+    def refuse(self, reason: str) -> NoReturn:
+        frames = user_frames(self.entry_frame)
+        self.refusal = self.refusal or Refusal(reason, source_of(frames[0]) if frames else None)
+        raise Untraceable(self.refusal)
+
+    def ask(self, question: Question) -> bool:
+        if question not in self.answers:
+            self.answers[question] = self._ask(question)
+        return self.answers[question]
+
+    def truth(self, value: Traced, frame: types.FrameType) -> bool:
+        if value._node.op == "placeholder" and value._node.target in self.flags:
+            return self.ask(Question(str(value._node.target), "is true"))
+        answer = bytecode.only_surviving_answer(frame)
+        if answer is None:
+            subject = "a tensor's value" if sort_of(value) is Sort.TENSOR else "a shape or a flag"
+            self.refuse(f"branches on {subject}")
+        self.function(primitives.require, (value, answer, source_of(frame)), Sort.SOMETHING)
+        return answer
+
+    def function(self, target: Any, args: Any, sort: Sort, kwargs: Any = None) -> Traced:
+        return self.record("call_function", target, args, kwargs or {}, sort)
+
+    def attribute(self, path: str, known: Tensor | None) -> Traced:
+        sort = Sort.SOMETHING if known is None else Sort.TENSOR
+        return Traced(self, self.record("get_attr", path, (), {}, sort)._node, known)
+
+    def record(self, op: str, target: Any, args: Any, kwargs: Any, sort: Sort) -> Traced:
+        node = self.graph.create_node(op, target, self.argument(args), self.argument(kwargs))
+        position = source = None
+        if frames := user_frames(self.entry_frame):
+            position, source = (
+                (frames[0].f_code.co_qualname, frames[0].f_lasti),
+                source_of(frames[0]),
+            )
+        node.meta.update(sort=sort, origin=Origin(self.owner, position, source))
+        if sort is Sort.UNKNOWN:
+            self.on_unknown()
+        return Traced(self, node)
+
+    def argument(self, value: Any) -> Any:
+        """A value in the form that a node can hold."""
+        kind = type(value)
+        if kind is Traced:
+            return value._node
+        if kind in _LITERALS or kind in _TORCH_ENUMS:
+            return value
+        if kind in (tuple, list):
+            return kind(map(self.argument, value))
+        if kind is dict and all(type(key) in _LITERALS for key in value):
+            return {key: self.argument(item) for key, item in value.items()}
+        if kind is slice:
+            return slice(*map(self.argument, (value.start, value.stop, value.step)))
+        return self._object(value)._node
+
+    def _object(self, value: Any) -> Traced:
+        if isinstance(value, Tensor | nn.Module) and id(value) in self.paths:
+            return self.attribute(self.paths[id(value)], value if torch.is_tensor(value) else None)
+        if isinstance(value, Tensor):
+            return self.function(primitives.Constant(value), (), Sort.TENSOR)
+        if _is_immutable(value):
+            return self.function(primitives.Constant(value), (), Sort.SOMETHING)
+        if isinstance(value, tuple):
+            parts: tuple[Any, Any] = ({}, list(value))
+        elif type(value) in (dict, OrderedDict) or _is_record(value):
+            items = list(value.items()) if isinstance(value, dict) else []
+            parts = (dict(getattr(value, "__dict__", {})), items)
+        else:
+            self.refuse(f"passes on an object of type {type(value).__name__}")
+        return self.function(primitives.rebuild, (type(value), *parts), Sort.SOMETHING)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in ("_set_grad_enabled", "backward", "__set__"):
+            self.refuse("changes the state of autograd or of a tensor")
+        if not _holds_tensor((args, kwargs)):
+            result = func(*args, **kwargs)
+            if not _holds_tensor(result):
+                return result
+            sort = Sort.TENSOR if isinstance(result, Tensor) else Sort.TENSORS
+            return self.function(func, args, sort, kwargs)
+        if name == "__get__":
+            return getattr(self._proxy(args[0]), func.__self__.__name__)
+        if args and isinstance(args[0], Tensor) and _is_method(func, name):
+            return getattr(self._proxy(args[0]), name)(*args[1:], **kwargs)
+        if _is_method(func, name):
+            return getattr(args[0], name)(*args[1:], **kwargs)
+        return self.function(func, args, result_sort(func, args), kwargs)
+
+    def _proxy(self, value: Any) -> Traced:
+        return value if type(value) is Traced else self._object(value)
+
+
+def _is_method(func: Any, name: str) -> bool:
+    return getattr(func, "__qualname__", "").startswith(("TensorBase.", "Tensor.")) or (
+        func is getattr(Tensor, name, None)
+    )
+
+
+def _is_record(value: Any) -> bool:
+    is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
+    return is_record and hasattr(value, "__dict__")
+
+
+def _is_immutable(value: Any) -> bool:
+    if isinstance(value, types.FunctionType):
+        return not value.__closure__  # a closure may hold proxies
+    kinds = (type, enum.Enum, torch.Size, range, bytes, types.BuiltinFunctionType)
+    return isinstance(value, kinds) or type(value).__module__ == "numpy" and not value.shape
+
+
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, dict):
+        value = tuple(value.values())
+    if isinstance(value, list | tuple):
+        return any(map(_holds_tensor, value))
+    return isinstance(value, Traced | Tensor)

@@ -1,0 +1,42 @@
+"""A forward's parameters, and how a call's arguments map onto them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fxquant.trace.guards import Question
+
+_EXTRAS = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+
+
+class Signature:
+    def __init__(self, forward: Callable[..., Any]) -> None:
+        # A decorator may do anything with the arguments, so its own signature counts.
+        everything = inspect.signature(forward, follow_wrapped=False).parameters.values()
+        named = [p for p in everything if p.kind not in _EXTRAS]
+        self.names = tuple(p.name for p in named)
+        self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in named)
+        self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
+        self.flags = {
+            p.name
+            for p in named
+            if p.default is None or isinstance(p.default, bool) or p.annotation in (bool, "bool")
+        }
+
+    def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+        """The arguments by name, or None if they go beyond or fall short of the named ones."""
+        given = dict(zip(self.names[: self.positional], args, strict=False))
+        bound = {**self.defaults, **given, **kwargs}
+        if len(given) < len(args) or len(bound) != len(self.names):
+            return None
+        if kwargs and any(name in given or name not in self.names for name in kwargs):
+            return None
+        return bound
+
+    def usual_answer(self, question: Question) -> bool:
+        """The answer for a call that gives tensors, and leaves the defaults alone."""
+        if question.parameter in self.defaults:
+            return question.answer(self.defaults[question.parameter])
+        return question.test == "is instance" and issubclass(Tensor, question.classes)

@@ -1,0 +1,194 @@
+"""Follows the user's frames while tracing, for what happens behind the proxies' backs."""
+
+import builtins
+import math
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import _symbolic_trace
+
+from fxquant.trace import bytecode
+from fxquant.trace.frames import Author, author, user_frames
+from fxquant.trace.guards import Question
+from fxquant.trace.proxy import Traced, sort_of
+from fxquant.trace.recorder import Recorder
+from fxquant.trace.sorts import Sort
+
+# Torch code whose effect a graph would lose, by file and function.
+_LOST_EFFECTS = {
+    ("function.py", "apply"): "calls a custom autograd function",
+    ("_contextlib.py", "decorate_context"): "runs under no_grad or a like decorator",
+    ("autocast_mode.py", "decorate_autocast"): "runs under autocast",
+    ("_compile.py", "inner"): "uses activation checkpointing, or opts out of compilation",
+    ("checkpoint.py", "checkpoint"): "uses activation checkpointing",
+    ("eval_frame.py", "compile_wrapper"): "calls compiled code",
+}
+_UNSET = object()
+
+
+class IsNone(Exception):
+    """An argument turns out to be None, which no proxy can be: start again with None."""
+
+
+class Watcher:
+    """While active it is the thread's trace function, and shadows builtins in the frames it sees."""
+
+    def __init__(self, recorder: Recorder, wrap: Callable[[Any, bool], Any]) -> None:
+        self._recorder, self._wrap = recorder, wrap
+        self._shadowed: list[tuple[dict[str, Any], str, Any]] = []
+        self._seen: set[types.CodeType] = set()
+        self._builtins = {
+            "isinstance": self._isinstance,
+            "hasattr": self._hasattr,
+            "getattr": self._getattr,
+            "print": lambda *_, **__: recorder.refuse("prints"),
+            **{f.__name__: self._on_numbers(f) for f in (len, min, max, round)},
+        }
+        recorder.on_unknown = self._check_unnamed_value
+
+    def __enter__(self) -> None:
+        self._previous = sys.gettrace()
+        self.resume()
+
+    def resume(self) -> None:
+        """Python drops a trace function that raises."""
+        sys.settrace(self._on_call)
+
+    def __exit__(self, *_: object) -> None:
+        sys.settrace(self._previous)
+        for scope, name, original in reversed(self._shadowed):
+            if original is _UNSET:
+                del scope[name]
+            else:
+                scope[name] = original
+
+    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        code = frame.f_code
+        who = author(code.co_filename)
+        if who is Author.LIBRARY or code.co_name == "<module>":
+            return None
+        if who is Author.TORCH and code.co_name != "is_tensor":
+            if reason := _LOST_EFFECTS.get((os.path.basename(code.co_filename), code.co_name)):
+                self._recorder.refuse(reason)
+            return None
+        if who is Author.USER and bytecode.catches_exceptions(code):
+            self._recorder.refuse("catches exceptions")
+        if code not in self._seen:
+            self._seen.add(code)
+            self._shadow_globals(frame)
+        return self._on_line if bytecode.notable_lines(code) else None
+
+    def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+        line = bytecode.notable_lines(frame.f_code).get(frame.f_lineno)
+        if event != "line" or line is None:
+            return self._on_line
+        scope = frame.f_locals
+        if line.refusal:
+            self._recorder.refuse(line.refusal)
+        for local, attribute in line.assigned:
+            if not isinstance(scope.get(local or ""), nn.Module):
+                self._recorder.refuse(f"assigns the attribute {attribute}")
+        for name in line.mutated_outer:
+            if isinstance(scope.get(name, frame.f_globals.get(name)), list | dict | set):
+                self._recorder.refuse(f"changes the outer variable {name}")
+        for test in line.identity_tests:
+            for name in test.names:
+                self._check_identity(scope.get(name), test)
+        return self._on_line
+
+    def _check_identity(self, value: Any, test: bytecode.IdentityTest) -> None:
+        if not test.is_plain_none_test:
+            if any(sort_of(v) is Sort.UNKNOWN or v is value for v in _proxies_in(value)):
+                self._recorder.refuse("tests the identity or type of a run-time value")
+        elif type(value) is Traced and sort_of(value) is Sort.UNKNOWN:
+            if self._ask_of_argument(value, "is None"):
+                raise IsNone
+
+    def _check_unnamed_value(self) -> None:
+        for frame in user_frames(self._recorder.entry_frame)[:1]:
+            for line in bytecode.notable_lines(frame.f_code).values():
+                if any(frame.f_lasti in test.offsets for test in line.identity_tests):
+                    self._recorder.refuse("tests the identity of a run-time value")
+
+    def _ask_of_argument(self, value: Traced, test: str, classes: Any = None) -> bool:
+        if value._node.op != "placeholder":
+            self._recorder.refuse(
+                f"asks whether a run-time value {test.replace('is i', 'is an i')}"
+            )
+        return self._recorder.ask(Question(str(value._node.target), test, classes))
+
+    def _shadow_globals(self, frame: types.FrameType) -> None:
+        scope = frame.f_globals
+        done = {name for known, name, _ in self._shadowed if known is scope}
+        for name in set(frame.f_code.co_names) - done:
+            original = scope.get(name, _UNSET)
+            if original is _UNSET:
+                shadow = self._builtins.get(name, _UNSET)
+            elif original is math:
+                shadow = types.SimpleNamespace(
+                    **{k: self._on_numbers(v) if callable(v) else v for k, v in vars(math).items()}
+                )
+            elif isinstance(original, types.BuiltinFunctionType) and original.__module__ == "math":
+                shadow = self._on_numbers(original)
+            else:
+                is_wrapped = (id(scope), name) in _symbolic_trace._wrapped_fns_to_patch
+                shadow = self._wrap(original, is_wrapped)
+            if shadow is not original:
+                self.shadow(scope, name, shadow)
+
+    def shadow(self, scope: dict[str, Any], name: str, value: Any) -> None:
+        self._shadowed.append((scope, name, scope.get(name, _UNSET)))
+        scope[name] = value
+
+    def _on_numbers(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def shadow(*args: Any, **kwargs: Any) -> Any:
+            proxies = [arg for arg in args if type(arg) is Traced]
+            if not proxies:
+                return function(*args, **kwargs)
+            if function is len and proxies[0]._known is not None:
+                return proxies[0].shape[0]
+            is_number = function not in (min, max) or {*map(sort_of, proxies)} == {Sort.NUMBER}
+            sort = Sort.NUMBER if is_number else Sort.SOMETHING
+            return self._recorder.function(function, args, sort, kwargs)
+
+        return shadow
+
+    def _isinstance(self, value: Any, classes: Any) -> bool:
+        if type(value) is not Traced:
+            return isinstance(value, classes)
+        sort = sort_of(value)
+        if sort is Sort.TENSOR:
+            return isinstance(_SAMPLE_TENSOR if value._known is None else value._known, classes)
+        if sort is Sort.SHAPE:
+            return issubclass(torch.Size, classes)
+        if sort is Sort.NUMBER and issubclass(int, classes) == issubclass(float, classes):
+            return issubclass(int, classes)
+        return self._ask_of_argument(value, "is instance", classes)
+
+    def _hasattr(self, value: Any, name: str) -> bool:
+        if type(value) is not Traced:
+            return hasattr(value, name)
+        if sort_of(value) is not Sort.TENSOR or not hasattr(Tensor, name):
+            self._recorder.refuse(f"asks whether a run-time value has .{name}")
+        return True
+
+    def _getattr(self, value: Any, name: str, *default: Any) -> Any:
+        if default and type(value) is Traced:
+            self._hasattr(value, name)
+        return builtins.getattr(value, name, *default)
+
+
+_SAMPLE_TENSOR = torch.empty(0)
+
+
+def _proxies_in(value: Any) -> list[Traced]:
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [proxy for item in value for proxy in _proxies_in(item)]
+    return [value] if type(value) is Traced else []
