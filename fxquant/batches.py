@@ -21,8 +21,8 @@ def with_progress(
 ) -> Iterator[Any]:
     if (
         isinstance(items, Tensor | Mapping)
-        or not hasattr(items, "__iter__")
-        and not isinstance(items, Sized)
+        or (not hasattr(items, "__iter__")
+        and not isinstance(items, Sized))
     ):
         raise CalibrationError(
             f"The loader is a {type(items).__name__}. Give a DataLoader or a list of batches: [batch]."

@@ -54,6 +54,8 @@ def _finish(store: Store) -> None:
     for region in store.regions.values():
         region.builder = None
         for variant in region.variants:  # folded BatchNorms and float weights are gone
-            variant.guards.children, variant.guards.shapes = [], []
+            guards = variant.guards
+            guards.children, guards.shapes = [], []
+            guards.attributes = [(m, name, value) for m, name, value in guards.attributes if name != "bias"]
     store.is_converted, store.weights_by_id = True, {}
     store.switches.quantizing = True

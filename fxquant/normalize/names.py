@@ -26,6 +26,8 @@ class NameBook(Owned):
         """Set each node's ``name``, and the ``layer`` whose settings apply to it."""
         repeats, taken = Counter[Any](), set()
         for node in graph.nodes:
+            if node.op == "get_attr":
+                node.meta["path"] = join(path, str(node.target))
             stem, layer = self._stem(node, module, path)
             position = node.meta["origin"].position
             index = repeats[stem, position]

@@ -36,6 +36,7 @@ class Row:
     quantizers: list[str] = field(default_factory=list)  # on its inputs and its output
     integer_kernel: bool = False
     weight: str | None = None  # the parameter's path
+    passed_weights: list[str] = field(default_factory=list)  # to a function that runs as Python
     weight_count: int = 0
     weight_bits: int | None = None
     macs: int | None = None

@@ -64,6 +64,9 @@ def _row(node: fx.Node, unit: Unit, status: Status, plan: Plan, context: Context
     if kind in WEIGHTED:
         row.weight, row.weight_count = meta.get("weight_path"), meta.get("weight_count", 0)
         row.weight_bits = plan.layers[node].format.bits if node in plan.layers else None
+    if op_of(node).opaque:
+        passed = (value for value in node.all_input_nodes if value.op == "get_attr")
+        row.passed_weights = [value.meta["path"] for value in passed]
     if fact := context.facts.get(row.name):
         row.shape, row.macs = fact.shape, fact.macs
     return row

@@ -76,7 +76,8 @@ def split(graph: fx.Graph, module: nn.Module, context: Context) -> Units:
     near_misses = {}
     # The smallest miss is the nearest: it says what kept an op from joining its neighbour.
     for match, reason in sorted(found.misses, key=lambda miss: -len(miss[0].nodes)):
-        for node in match.nodes:
+        # What the target lacks is said once, and what the model's code prevents at each op.
+        for node in match.nodes[-1:] if "no single kernel" in reason else match.nodes:
             if node not in units:
                 near_misses[node] = f"not fused as {match.pattern.name}: {reason}"
     for node in graph.nodes:

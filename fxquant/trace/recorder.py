@@ -169,7 +169,7 @@ def _is_immutable(value: Any) -> bool:
     if isinstance(value, types.FunctionType):
         return not value.__closure__  # a closure may hold proxies
     kinds = (type, enum.Enum, torch.Size, range, bytes, types.BuiltinFunctionType)
-    return isinstance(value, kinds) or type(value).__module__ == "numpy" and not value.shape
+    return isinstance(value, kinds) or (type(value).__module__ == "numpy" and not value.shape)
 
 
 def _holds_tensor(value: Any) -> bool:

@@ -1,0 +1,167 @@
+"""Builds the model that the command line names."""
+
+import ast
+import importlib
+import importlib.util
+import inspect
+import os
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.errors import Error, ModelError, first_line, suggest
+
+_FORMS = "torchvision:NAME, timm:NAME, hf:NAME, package.module:attr or file.py:attr"
+_WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
+
+
+def load_model(spec: str, arguments: Sequence[str], weights: str | None, allow_pickle: bool) -> nn.Module:
+    keywords = dict(map(_keyword, arguments))
+    source, _, name = spec.rpartition(":")
+    try:
+        if Path(spec).is_file() and not spec.endswith(".py"):
+            model = _unpickled(spec, allow_pickle)
+        elif source.lower() in _HUBS:
+            model = _HUBS[source.lower()](name, keywords)
+        elif source and name:
+            model = _from_code(source, name, keywords)
+        else:
+            hint = f"Add the class: {spec}:Net." if spec.endswith(".py") else f"Write {_FORMS}."
+            raise ModelError(f"'{spec}' names no model. {hint}")
+    except Error:
+        raise
+    except Exception as error:
+        advice = "Pass constructor arguments as --arg KEY=VALUE." if isinstance(error, TypeError) else ""
+        raise ModelError(f"{spec} cannot be built: {first_line(error)}. {advice}".strip()) from error
+    if not isinstance(model, nn.Module):
+        raise ModelError(f"{spec} gives a {type(model).__name__}, not a module. Name the model's class, and pass a state_dict as --weights.")
+    if weights:
+        _load_weights(model, weights)
+    return model
+
+
+def _keyword(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or not key.strip().isidentifier():
+        raise ModelError(f"--arg '{text}' is not KEY=VALUE. Write, for one, --arg num_classes=10.")
+    words = {"true": True, "false": False, "none": None, "null": None}
+    try:
+        return key.strip(), words[value.lower()] if value.lower() in words else ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return key.strip(), value
+
+
+def _package(name: str) -> Any:
+    if importlib.util.find_spec(name) is None:
+        raise ModelError(f"The package {name} is not installed. Run pip install {name}.")
+    return importlib.import_module(name)
+
+
+def _from_torchvision(name: str, keywords: dict[str, Any]) -> nn.Module:
+    models = _package("torchvision").models
+    if name.lower() not in models.list_models():
+        raise ModelError(f"torchvision has no model '{name}'. {suggest(name, models.list_models())}")
+    builder = models.get_model_builder(name)
+    if "weights_backbone" in inspect.signature(builder).parameters:
+        keywords.setdefault("weights_backbone", None)  # or it would download them
+    return builder(**keywords)
+
+
+def _from_timm(name: str, keywords: dict[str, Any]) -> nn.Module:
+    timm = _package("timm")
+    if not timm.is_model(name):
+        raise ModelError(f"timm has no model '{name}'. {suggest(name, timm.list_models())}")
+    return timm.create_model(name, **keywords)
+
+
+def _from_hub(name: str, keywords: dict[str, Any]) -> nn.Module:
+    """A report needs only the architecture, so only the config is fetched."""
+    transformers = _package("transformers")
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **keywords)
+    config.use_cache = False
+    cls = getattr(transformers, (config.architectures or [""])[0], None)
+    return cls(config) if cls else transformers.AutoModel.from_config(config)
+
+
+_HUBS: dict[str, Callable[[str, dict[str, Any]], nn.Module]] = {
+    "torchvision": _from_torchvision,
+    "timm": _from_timm,
+    "hf": _from_hub,
+}
+
+
+def _from_code(source: str, attribute: str, keywords: dict[str, Any]) -> Any:
+    found: Any = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    for part in attribute.split("."):
+        if not hasattr(found, part):
+            names = [name for name, value in vars(found).items() if callable(value)]
+            raise ModelError(f"{source} has no '{part}'. {suggest(part, names)}")
+        found = getattr(found, part)
+    if isinstance(found, nn.Module) and keywords:
+        raise ModelError(f"{attribute} is already built, so it takes no --arg. Name its class instead.")
+    return found(**keywords) if callable(found) and not isinstance(found, nn.Module) else found
+
+
+def _import_file(path: Path) -> ModuleType:
+    if not path.is_file():
+        siblings = [str(file) for file in path.parent.glob("*.py")]
+        raise ModelError(f"There is no file {path}. {suggest(str(path), siblings) if siblings else ''}".strip())
+    sys.path.insert(0, str(path.parent.resolve()))  # for what it imports from beside it
+    name = path.stem if path.stem not in sys.modules else f"_inspected_{path.stem}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    sys.path.append(os.getcwd())
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise ModelError(f"There is no module or model source '{name}'. {suggest(name, _HUBS)}") from error
+
+
+def _unpickled(path: str, is_allowed: bool) -> Any:
+    if not is_allowed:
+        raise ModelError(
+            f"{path} would be loaded as a pickle, which runs code. If you trust it, add "
+            "--allow-pickle. If it is a state_dict, name the model and pass it as --weights."
+        )
+    sys.path.append(os.getcwd())
+    return torch.load(path, map_location="cpu", weights_only=False)
+
+
+def _load_weights(model: nn.Module, path: str) -> None:
+    try:
+        if path.endswith(".safetensors"):
+            _package("safetensors")
+            state = importlib.import_module("safetensors.torch").load_file(path)
+        else:
+            state = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ModelError(f"{path} is not a plain state_dict. Save model.state_dict() and pass that.") from error
+    except Error:
+        raise
+    except Exception as error:
+        raise ModelError(f"--weights {path} cannot be read: {first_line(error)}") from error
+    if not isinstance(state, Mapping):
+        raise ModelError(f"{path} holds a {type(state).__name__}. Save model.state_dict() and pass that.")
+    state = next((state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state)
+    for prefix in ("module.", "_orig_mod.", "model."):
+        if all(key.startswith(prefix) for key in state) and not hasattr(model, prefix[:-1]):
+            state = {key.removeprefix(prefix): value for key, value in state.items()}
+    try:
+        model.load_state_dict({k: v for k, v in state.items() if not k.startswith("fxquant.")})
+    except RuntimeError as error:
+        detail = " ".join(str(error).split()[4:])[:300]
+        raise ModelError(f"{path} does not fit {detail} Check the model and its --arg values.") from error

@@ -1,0 +1,53 @@
+"""``check_pattern``: a one-line test for a pattern of one's own."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+
+from fxquant.calibration import calibrate
+from fxquant.conversion import convert
+from fxquant.errors import PatternError, PatternWarning
+from fxquant.match.patterns import Pattern
+from fxquant.prepare import auto_prepare
+from fxquant.report import inspect
+from fxquant.targets import Target
+from fxquant.values import Arguments, tensors_in
+
+
+def check_pattern(
+    pattern: Pattern,
+    model: nn.Module,
+    example_inputs: Any,
+    *,
+    matches: int | None = None,
+    target: str | Target = "onnxruntime",
+) -> None:
+    """Raise ``PatternError`` unless the pattern matches in ``model`` and leaves it right.
+
+    Right means: equal to float with quantization off, and converting to what was simulated.
+    ``matches`` is the number of places at which it must match, if you know it.
+    """
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PatternWarning)
+        prepared = auto_prepare(model, example_inputs, target, patterns=[pattern], copy=True)
+    report = inspect(prepared)
+    found = report.summary["fusions"].get(pattern.name, 0)
+    if found != matches if matches is not None else not found:
+        hints = {f"{r.name}: {r.reason}" for r in report.ops if pattern.name in (r.reason or "")}
+        hints |= {f"{f['name'] or 'the model'} stays Python: it {f['reason']}" for f in report.summary["python_forwards"]}
+        raise PatternError(
+            f"Pattern {pattern.name} ({pattern.source}) matches {found} times, not "
+            f"{'once or more' if matches is None else matches}. {'; '.join(sorted(hints))}".strip()
+        )
+    example = Arguments.of(example_inputs)
+    calibrate(prepared, [example], lambda model, batch: batch.feed(model))
+    with torch.no_grad():
+        outputs = [tensors_in(example.feed(m)) for m in (prepared.eval(), convert(prepared))]
+    for simulated, converted in zip(*outputs, strict=True):
+        if (simulated - converted).float().norm() > 0.02 * simulated.float().norm():
+            raise PatternError(
+                f"With the pattern {pattern.name} ({pattern.source}), the converted model differs "
+                "from the simulated one. Does the pattern hold state or draw random numbers?"
+            )
