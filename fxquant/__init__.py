@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fxquant.errors import (
     CalibrationError,
+    CheckpointError,
     ConfigError,
     Error,
     ExportError,
@@ -12,65 +13,103 @@ from fxquant.errors import (
     MissingExtraError,
     ModelError,
     NotCalibratedError,
+    OverflowWarning,
     PatternError,
     PatternWarning,
 )
 
 if TYPE_CHECKING:
     from fxquant.calibration import calibrate
+    from fxquant.calibration.refinement import refine
     from fxquant.config import Config
-    from fxquant.control import disabled, freeze
+    from fxquant.control import Schedule, disabled, freeze, range_parameters
     from fxquant.conversion import convert
-    from fxquant.deployment import export
+    from fxquant.debugging.comparison import Comparison, compare
+    from fxquant.debugging.search import search_precision
+    from fxquant.deployment import export, lower
+    from fxquant.guided import GuidedTraining
+    from fxquant.loading import load
     from fxquant.match.patterns import fusion, rewrite, rule
     from fxquant.match.registry import load_patterns, register, unregister
     from fxquant.prepare import auto_prepare
     from fxquant.report import Report, inspect
+    from fxquant.runtime.toggles import (
+        disable_fake_quant,
+        disable_observer,
+        enable_fake_quant,
+        enable_observer,
+    )
     from fxquant.targets import Target
     from fxquant.testing import check_pattern
 
 # Imported on first use, so that `fxquant-inspect --help` does not wait for torch.
 _HOMES = {
     "calibration": ["calibrate"],
+    "calibration.refinement": ["refine"],
     "config": ["Config"],
-    "control": ["disabled", "freeze"],
+    "control": ["Schedule", "disabled", "freeze", "range_parameters"],
     "conversion": ["convert"],
-    "deployment": ["export"],
+    "debugging.comparison": ["Comparison", "compare"],
+    "debugging.search": ["search_precision"],
+    "deployment": ["export", "lower"],
+    "guided": ["GuidedTraining"],
+    "loading": ["load"],
     "match.patterns": ["fusion", "rewrite", "rule"],
     "match.registry": ["load_patterns", "register", "unregister"],
     "prepare": ["auto_prepare"],
     "report": ["Report", "inspect"],
+    "runtime.toggles": [
+        "disable_fake_quant",
+        "disable_observer",
+        "enable_fake_quant",
+        "enable_observer",
+    ],
     "targets": ["Target"],
     "testing": ["check_pattern"],
 }
 
 __all__ = [
     "CalibrationError",
+    "CheckpointError",
+    "Comparison",
     "Config",
     "ConfigError",
     "Error",
     "ExportError",
     "FallbackWarning",
+    "GuidedTraining",
     "MissingExtraError",
     "ModelError",
     "NotCalibratedError",
+    "OverflowWarning",
     "PatternError",
     "PatternWarning",
     "Report",
+    "Schedule",
     "Target",
     "auto_prepare",
     "calibrate",
     "check_pattern",
+    "compare",
     "convert",
+    "disable_fake_quant",
+    "disable_observer",
     "disabled",
+    "enable_fake_quant",
+    "enable_observer",
     "export",
     "freeze",
     "fusion",
     "inspect",
+    "load",
     "load_patterns",
+    "lower",
+    "range_parameters",
+    "refine",
     "register",
     "rewrite",
     "rule",
+    "search_precision",
     "unregister",
 ]
 

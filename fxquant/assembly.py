@@ -9,11 +9,11 @@ from fxquant.compiler import Compiler
 from fxquant.errors import PatternError, suggest
 from fxquant.formats import ActivationFormat, WeightFormat
 from fxquant.normalize.names import NameBook, layer_name
-from fxquant.normalize.op import WEIGHTED
 from fxquant.plan.context import Context
 from fxquant.runtime.prepared import make_root
 from fxquant.runtime.region import Region
 from fxquant.runtime.store import STORE, Store
+from fxquant.runtime.training_step import OptimizerWatch
 from fxquant.runtime.weights import Weight
 from fxquant.trace import leaves
 from fxquant.trace.attributes import join
@@ -31,8 +31,7 @@ def attach(
     names: NameBook,
 ) -> Compiler:
     """Changes ``model``, which must be a copy. No graph is built yet."""
-    supports = {kind: context.target.support(kind, {}) for kind in WEIGHTED - {"embedding"}}
-    store = Store({k: s.float_output for k, s in supports.items() if s.support == "integer"})
+    store = Store(context.target, context.selection.config)
     store.train(model.training)
     compiler = compiler_type(store, context, knowledge, names)
     modules = dict(model.named_modules())
@@ -56,17 +55,27 @@ def complete(compiler: Compiler, also_called: Iterable[str]) -> None:
     compiler.build_all(also_called)
     # Python code may call any layer, or use any weight, by itself: keep quantizers for that.
     for weight in store.weights.values():
-        precision = context.selection.precision(weight.path.rpartition(".")[0], weight.name)
-        if precision is not None and precision.activation_bits is not None:
-            ends = ["input", "output"]
-            ends += ["input1", "input2"] if weight.attribute == "in_proj_weight" else []
-            for end in ends:
-                store.provide_quantizer(
-                    f"{weight.name}.{end}", ActivationFormat.of(precision, context.target)
-                )
+        _reserve(weight, store, context)
+    store.is_open = False
+    if next(store.parameters(), None) is not None:
+        store.optimizer_watch = OptimizerWatch()
     context.available = {key[1] for key in store.attributes if key[0] == "quantize"}
     tensors = (*store.regions[""].module.parameters(), *store.regions[""].module.buffers())
-    store.to(tensors[0].device)
+    store.to(tensors[0].device if tensors else "cpu")
+
+
+def _reserve(weight: Weight, store: Store, context: Context) -> None:
+    tensor, groups = weight.tensor(), getattr(weight.owner, "groups", 1)
+    precision = context.selection.precision(weight.path.rpartition(".")[0], weight.name)
+    assert tensor is not None and precision is not None
+    groups = groups if isinstance(groups, int) else 1
+    store.provide_weight_quantizer(weight.name, weight.format, tensor.shape, groups)
+    if precision.activation_bits is not None:
+        ends = ["input", "output"] + ["input1", "input2"] * (weight.attribute == "in_proj_weight")
+        for end in ends:
+            store.provide_quantizer(
+                f"{weight.name}.{end}", ActivationFormat.of(precision, context.target)
+            )
 
 
 def _needs_region(module: nn.Module, path: str) -> bool:

@@ -24,6 +24,11 @@ class Precision:
 
     weight_bits: int = 8
     activation_bits: int | None = 8
+    bias_bits: int | None = None  # the target's own
+    per_channel: bool = True  # where the target allows
+    symmetric_weights: bool | None = None  # symmetric, except in guided training
+    symmetric_activations: bool = False
+    learn_ranges: bool = False
 
     def __post_init__(self) -> None:
         settings.check_fields(self, "config")
@@ -61,20 +66,28 @@ class Config(Precision):
         except ConfigError as error:
             raise settings.in_file(path, error) from None
 
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, from which ``Config(**data)`` makes an equal config. Types go by name."""
+
+        def named(selector: Selector) -> str:
+            return selector if isinstance(selector, str) else _TYPE_PREFIX + selector.__name__
+
+        return {name: getattr(self, name) for name in settings.field_names(Precision)} | {
+            "keep_float": [*map(named, self.keep_float)],
+            "keep_python": [*map(named, self.keep_python)],
+            "overrides": {named(key): value for key, value in self.overrides.items()},
+        }
+
     def to_toml(self, path: str | os.PathLike[str]) -> None:
         def text(value: Any) -> str:
             if isinstance(value, dict):
                 return "{ " + ", ".join(f"{k} = {text(v)}" for k, v in value.items()) + " }"
-            if isinstance(value, tuple):
-                return f"[{', '.join(map(text, value))}]"
-            if isinstance(value, type):
-                return text(_TYPE_PREFIX + value.__name__)
             return json.dumps("none" if value is None else value, ensure_ascii=False)
 
-        plain = [name for name in settings.field_names(self) if name not in ("overrides", "file")]
-        lines = [f"{name} = {text(getattr(self, name))}" for name in plain]
-        lines += ["", "[overrides]", *(f"{text(k)} = {text(v)}" for k, v in self.overrides.items())]
-        Path(path).write_text("\n".join(lines) + "\n", encoding="utf-8")
+        data = self.to_dict()
+        overrides = [f"{text(key)} = {text(value)}" for key, value in data.pop("overrides").items()]
+        lines = [*(f"{key} = {text(value)}" for key, value in data.items()), "", "[overrides]"]
+        Path(path).write_text("\n".join([*lines, *overrides, ""]), encoding="utf-8")
 
 
 def _override(selector: Any, value: Any) -> Any:

@@ -28,6 +28,10 @@ class NotCalibratedError(Error):
     """Quantizers that the result depends on have seen no data."""
 
 
+class CheckpointError(Error):
+    """A stored file does not fit this model or this release. Nothing has been loaded."""
+
+
 class ExportError(Error):
     """The model cannot be written in the requested format."""
 
@@ -45,6 +49,10 @@ class MissingExtraError(Error, ImportError):
 
 class FallbackWarning(UserWarning):
     """A call ran with less quantization than the report shows."""
+
+
+class OverflowWarning(UserWarning):
+    """Some input could overflow an accumulator of the target."""
 
 
 class PatternWarning(UserWarning):

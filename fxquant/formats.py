@@ -1,6 +1,8 @@
 """Number formats and weight layouts: the data that plans and layers share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -14,13 +16,23 @@ class ActivationFormat:
     signed: bool = False
     symmetric: bool = False
     fixed_range: tuple[float, float] | None = None
+    power_of_two: bool = False
+    rounding: str = "half_even"
+    learned: bool = False
 
     @classmethod
     def of(
         cls, precision: Precision, target: Target, fixed_range: tuple[float, float] | None = None
     ) -> "ActivationFormat":
-        bits = precision.activation_bits or 8
-        return cls(bits, target.signed_activations, target.symmetric_activations, fixed_range)
+        return cls(
+            precision.activation_bits or 8,
+            target.signed_activations,
+            target.symmetric_activations or precision.symmetric_activations,
+            fixed_range,
+            target.power_of_two_scales,
+            target.rounding,
+            precision.learn_ranges and fixed_range is None,
+        )
 
     @property
     def limits(self) -> tuple[int, int]:
@@ -34,12 +46,29 @@ class WeightFormat:
     limit: int = 127
     depthwise_limit: int = 127
     per_channel: bool = True
+    symmetric: bool = True
+    power_of_two: bool = False
+    bias_bits: int | None = 32  # None: the bias stays float
+    learned: bool = False
 
     @classmethod
     def of(cls, precision: Precision, target: Target) -> "WeightFormat":
         widest = max((1 << precision.weight_bits - 1) - 1, 1)
-        limits = min(widest, target.weight_limit), min(widest, target.depthwise_weight_limit)
-        return cls(precision.weight_bits, *limits, target.per_channel)
+        return cls(
+            precision.weight_bits,
+            min(widest, target.weight_limit),
+            min(widest, target.depthwise_weight_limit),
+            target.per_channel and precision.per_channel,
+            precision.symmetric_weights is not False or precision.weight_bits == 1,
+            target.power_of_two_scales,
+            precision.bias_bits or target.bias_bits,
+            precision.learn_ranges,
+        )
+
+    @property
+    def commutes_with_fold(self) -> bool:
+        """Whether scaling a row scales its grid alike, so that BatchNorm may come after."""
+        return self.per_channel and not self.power_of_two
 
 
 @dataclass(frozen=True)
@@ -55,12 +84,13 @@ class Layout:
         """Of a batched input whose channels are on axis 1."""
         return 2 + int(self.kind[-2]) if self.kind.startswith("conv") else 2
 
+    @property
+    def channel_axis(self) -> int:
+        return 1 - self.rank
+
     def is_depthwise(self, rows: Tensor) -> bool:
-        return (
-            self.kind in ("conv1d", "conv2d", "conv3d")
-            and 1 < self.groups == len(rows)
-            and rows.shape[1] == 1
-        )
+        is_plain = self.kind in ("conv1d", "conv2d", "conv3d")
+        return is_plain and 1 < self.groups == len(rows) and rows.shape[1] == 1
 
     def to_rows(self, weight: Tensor) -> Tensor:
         if self.kind.startswith("conv_transpose"):
@@ -68,3 +98,30 @@ class Layout:
         return weight.t() if self.transposed else weight
 
     from_rows = to_rows  # both rearrangements are their own inverse
+
+    def geometry(
+        self, options: dict[str, Any], size: Sequence[int]
+    ) -> tuple[list[int], list[tuple[int, int]], list[int]]:
+        """A convolution's stride, padding at both ends, and dilation, for each axis."""
+
+        def each_axis(value: Any) -> list[int]:
+            return (
+                list(value) * (len(size) // len(value))
+                if isinstance(value, list | tuple)
+                else [value] * len(size)
+            )
+
+        dilation, padding = each_axis(options.get("dilation", 1)), options.get("padding", 0)
+        if isinstance(padding, str):
+            totals = [
+                d * (k - 1) * (padding == "same") for k, d in zip(size, dilation, strict=True)
+            ]
+        else:
+            totals = [2 * side for side in each_axis(padding)]
+        return each_axis(options.get("stride", 1)), [(t // 2, t - t // 2) for t in totals], dilation
+
+    def scale_inputs(self, rows: Tensor, factors: Tensor) -> Tensor:
+        """The rows, with the weights of each input channel multiplied by its factor."""
+        factors = factors[: self.groups * rows.shape[1]]
+        shape = (self.groups, 1, -1, *[1] * (rows.dim() - 2))
+        return (rows.unflatten(0, (self.groups, -1)) * factors.view(shape)).flatten(0, 1)

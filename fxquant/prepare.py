@@ -18,6 +18,7 @@ from fxquant.match.patterns import Pattern
 from fxquant.match.registry import Library
 from fxquant.normalize.names import NameBook
 from fxquant.plan.context import Context
+from fxquant.plan.data import Fact
 from fxquant.runtime.prepared import Root
 from fxquant.runtime.store import STORE
 from fxquant.survey import Survey, take_survey
@@ -39,13 +40,18 @@ def auto_prepare(
     config: Config | str | os.PathLike[str] | None = None,
     patterns: Iterable[Pattern] = (),
     copy: bool = False,
+    *,
+    inplace: bool = False,
 ) -> fx.GraphModule:
     """Return a model that simulates ``target``'s integers, ready to calibrate or train.
 
     ``model`` is not changed. The result shares its parameters and buffers, unless ``copy``.
     With ``example_inputs``, it is checked against ``model`` with quantization off.
+    ``inplace`` makes ``model`` itself the result, for a trainer that already holds it.
     """
-    model = _usable(model)
+    if copy and inplace:
+        raise ConfigError("copy and inplace exclude each other. Give one of them.")
+    model = usable(model)
     config = (
         Config.from_toml(config) if isinstance(config, str | os.PathLike) else config or Config()
     )
@@ -53,7 +59,7 @@ def auto_prepare(
         raise ConfigError(
             f"config is a {type(config).__name__}. Give a fxquant.Config or a TOML file."
         )
-    job = _Job(model, targets.resolve(target), Selection(config, model), Library(patterns), copy)
+    job = Job(model, targets.resolve(target), Selection(config, model), Library(patterns), copy)
     _check_bits(job.selection, job.target)
     python = dict.fromkeys(job.selection.python_paths(), Refusal("is listed in keep_python"))
     if example_inputs is None:
@@ -70,33 +76,55 @@ def auto_prepare(
                 PatternWarning,
                 stacklevel=2,
             )
+    if inplace:  # only now that all has gone well on a copy
+        trial = compiler
+        compiler = job.assemble(
+            model, trial.context.facts, trial.knowledge.python, trial.survey, trial.names
+        )
+        compiler.notes = trial.notes
     compiler.call_site = next(map(source_of, user_frames()), None)
     return compiler.store.regions[""].module  # type: ignore[return-value]
 
 
 @dataclass
-class _Job:
+class Job:
     model: nn.Module
     target: Target
     selection: Selection
     library: Library
     copy: bool
 
+    def _knowledge(self, python: dict[str, Refusal]) -> Knowledge:
+        return Knowledge(dict(python), set(), self.library.leaf_types, self.library.leaf_functions)
+
     def build(self, python: dict[str, Refusal], example: Arguments | None) -> Compiler:
-        library, names = self.library, NameBook()
-        context = Context(self.target, self.selection, library)
-        knowledge = Knowledge(dict(python), set(), library.leaf_types, library.leaf_functions)
-        survey = (
-            None if example is None else take_survey(self.model, example, context, knowledge, names)
+        context, names, survey = (
+            Context(self.target, self.selection, self.library),
+            NameBook(),
+            None,
         )
+        knowledge = self._knowledge(python)
+        if example is not None:
+            survey = take_survey(self.model, example, context, knowledge, names)
         prepared = structural_copy(self.model, clone=self.copy)
-        compiler = assembly.attach(prepared, Compiler, context, knowledge, names)
+        return self.assemble(prepared, context.facts, knowledge.python, survey, names)
+
+    def assemble(
+        self,
+        model: nn.Module,
+        facts: dict[str, Fact],
+        python: dict[str, Refusal],
+        survey: Survey | None,
+        names: NameBook,
+    ) -> Compiler:
+        context = Context(self.target, self.selection, self.library, facts)
+        compiler = assembly.attach(model, Compiler, context, self._knowledge(python), names)
         compiler.survey = survey
         assembly.complete(compiler, (survey or Survey()).called)
         return compiler
 
 
-def _build_verified(job: _Job, python: dict[str, Refusal], example: Arguments) -> Compiler:
+def _build_verified(job: Job, python: dict[str, Refusal], example: Arguments) -> Compiler:
     verifier = Verifier(job.model, example)
 
     def attempt(extra: Iterable[str]) -> tuple[Compiler | None, str | None]:
@@ -143,7 +171,7 @@ def _children_first(module: nn.Module, path: str) -> list[str]:
     ]
 
 
-def _usable(model: Any) -> nn.Module:
+def usable(model: Any) -> nn.Module:
     if isinstance(model, Mapping):
         raise ModelError(
             "auto_prepare() got a state_dict. Build the model, call model.load_state_dict(...), "
@@ -195,10 +223,17 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 def _check_bits(selection: Selection, target: Target) -> None:
     for precision in selection.precisions():
+        where = selection.config.file or "config"
+        if precision.symmetric_weights is False and not target.asymmetric_weights:
+            raise ConfigError(
+                f"{where}: {target.name} has symmetric weights only. Use the target 'reference'."
+            )
+        if precision.bias_bits is not None and not 4 <= precision.bias_bits <= 32:
+            raise ConfigError(f"{where}: bias_bits must lie between 4 and 32.")
         for key in ("weight_bits", "activation_bits"):
             bits, (least, most) = getattr(precision, key), getattr(target, key)
             if bits is not None and not least <= bits <= most:
                 raise ConfigError(
-                    f"{selection.config.file or 'config'}: {key} is {bits}, but the target "
+                    f"{where}: {key} is {bits}, but the target "
                     f"{target.name} takes {least} to {most}. The target 'reference' takes the most."
                 )

@@ -7,7 +7,6 @@ from torch import fx, nn
 
 from fxquant.layers import ops
 from fxquant.layers.norm import FunctionalNorm
-from fxquant.layers.weighted import Layer
 from fxquant.normalize.op import is_constant, is_metadata, op_of
 from fxquant.plan.data import Edge, Plan
 from fxquant.plan.fusing import clamp_limits
@@ -32,6 +31,13 @@ class _Rewriter:
             name: f"{STORE}.{store.provide_quantizer(name, number_format)}"
             for name, number_format in plan.quantizers.items()
         }
+        self.balances = {}
+        for name, (axis, channels) in plan.balances.items():
+            quantizer = store.find("quantize", name)
+            if store.is_open:
+                quantizer.reserve_balance(channels)
+            if quantizer.balance is not None:
+                self.balances[name] = axis
         self.folded = {layer.norm for layer in plan.layers.values()}
 
     def run(self, graph: fx.Graph) -> fx.Graph:
@@ -44,7 +50,7 @@ class _Rewriter:
             }
             new = self._replacement(node, inputs)
             if node not in self.folded and node not in self.plan.absorbed:
-                new.meta["name"] = node.meta["name"]
+                new.meta.update(name=node.meta["name"], kind=_pure_kind(node))
                 new.meta["grids"] = [
                     (new.all_input_nodes.index(inputs[value]), self.quantizers[edge.quantizer])
                     for value, edge in edges.items()
@@ -79,7 +85,9 @@ class _Rewriter:
                 target = self.quantizers[edge.quantizer]
             else:
                 target = self._module("dequantize", "", ops.Dequantize)
-            self.crossings[value, edge] = self._call(target, self.values[value])
+            is_balanced = edge.action == "quantize" and edge.quantizer in self.balances
+            options = {"balance": self.balances[edge.quantizer]} if is_balanced else {}
+            self.crossings[value, edge] = self._call(target, self.values[value], **options)
         return self.crossings[value, edge]
 
     def _quantized(self, node: fx.Node, value: fx.Node) -> fx.Node:
@@ -115,10 +123,10 @@ class _Rewriter:
 
     def _layer(self, node: fx.Node, inputs: dict[fx.Node, fx.Node]) -> fx.Node:
         op, name, plan = op_of(node), node.meta["name"], self.plan.layers[node]
-        layout, switches = plan.layout, self.store.switches
-        target = self._module(
-            layout.kind, name, lambda: Layer(name, layout, plan.format, switches), layout
+        quantizer = self.store.provide_weight_quantizer(
+            name, plan.format, plan.shape, plan.layout.groups
         )
+        target = f"{STORE}.{self.store.provide_layer(plan.layout, quantizer)}"
         options = {
             k: v for k, v in op.options.items() if k not in _NOT_OPTIONS and not _is_usual(k, v)
         }
@@ -131,6 +139,10 @@ class _Rewriter:
             options["norm"] = self._norm(plan.norm)
         if plan.grid is not None:
             options["grid"] = self._attribute(self.quantizers[plan.grid])
+        if plan.grid in self.balances:
+            options["balanced"] = True
+        if self.plan.equalized.get(node) in self.balances:
+            options["into"] = self._attribute(self.quantizers[self.plan.equalized[node]])
         return self._call(target, *args, **options)
 
     def _norm(self, norm: fx.Node) -> fx.Node:
@@ -138,6 +150,10 @@ class _Rewriter:
             return self._attribute(str(norm.target))
         options = fx.node.map_arg(op_of(norm).options, lambda v: self._attribute(str(v.target)))
         return self.graph.call_function(FunctionalNorm, (), dict(options))
+
+
+def _pure_kind(node: fx.Node) -> str | None:
+    return None if op_of(node).inplace or op_of(node).opaque else op_of(node).kind
 
 
 def _arithmetic(node: fx.Node) -> nn.Module:

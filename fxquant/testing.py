@@ -36,7 +36,10 @@ def check_pattern(
     found = report.summary["fusions"].get(pattern.name, 0)
     if found != matches if matches is not None else not found:
         hints = {f"{r.name}: {r.reason}" for r in report.ops if pattern.name in (r.reason or "")}
-        hints |= {f"{f['name'] or 'the model'} stays Python: it {f['reason']}" for f in report.summary["python_forwards"]}
+        hints |= {
+            f"{f['name'] or 'the model'} stays Python: it {f['reason']}"
+            for f in report.summary["python_forwards"]
+        }
         raise PatternError(
             f"Pattern {pattern.name} ({pattern.source}) matches {found} times, not "
             f"{'once or more' if matches is None else matches}. {'; '.join(sorted(hints))}".strip()

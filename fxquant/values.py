@@ -1,6 +1,7 @@
 """Helpers for the nested values that models take and return."""
 
 import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -67,4 +68,5 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
     if _is_record(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return dataclasses.replace(value, **map_tensors(fields, function))
-    return {key: map_tensors(item, function) for key, item in value.items()}
+    mapped = {key: map_tensors(item, function) for key, item in value.items()}
+    return OrderedDict(mapped) if isinstance(value, OrderedDict) else mapped

@@ -5,16 +5,27 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx.experimental import _config as shape_config
 
+from fxquant.copying import structural_copy
 from fxquant.errors import ExportError, FallbackWarning, ModelError, first_line
 from fxquant.trace.frames import Author, author
 from fxquant.values import Arguments, tensors_in
+
+Runner = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    dynamic_batch: bool = False
+    dynamic_size: bool = False
+    test_vectors: bool = False
 
 
 class Flat(nn.Module):
@@ -40,14 +51,15 @@ def input_names(model: nn.Module, example: Arguments) -> list[str]:
     named = {
         parameters[i] if i < len(parameters) else f"input{i}": v for i, v in enumerate(example.args)
     }
-    names = []
+    names: list[str] = []
     for name, value in (named | example.kwargs).items():
         count = len(tensors_in(value))
         names += [name] if isinstance(value, Tensor) else [f"{name}_{i}" for i in range(count)]
     return names
 
 
-def free_axes(tensor: Tensor, dynamic_batch: bool, dynamic_size: bool) -> dict[int, str]:
+def free_axes(tensor: Tensor, options: ExportOptions) -> dict[int, str]:
+    dynamic_batch, dynamic_size = options.dynamic_batch, options.dynamic_size
     axes = {0: "batch"} if dynamic_batch and tensor.dim() else {}
     if dynamic_size and tensor.is_floating_point() and 3 <= tensor.dim() <= 5:
         names = (
@@ -63,7 +75,7 @@ def check_example(model: nn.Module, example: Arguments) -> None:
     try:
         with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("error", FallbackWarning)
-            example.feed(model)
+            example.feed(structural_copy(model, clone=True))
     except FallbackWarning as warning:
         raise ExportError(f"On these example inputs, {warning}") from None
     except Exception as error:

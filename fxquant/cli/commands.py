@@ -33,21 +33,28 @@ def run(options: argparse.Namespace) -> int:
                 console.print(terminal.table(header, rows))
         return 0
     if (options.profile or options.benchmark) and not options.input:
-        raise ModelError("--profile and --benchmark run the model. Add --input, such as 1x3x224x224.")
+        raise ModelError(
+            "--profile and --benchmark run the model. Add --input, such as 1x3x224x224."
+        )
     if options.html and len(chosen) > 1:
         raise Error("--html shows one target. Give --target once.")
     config = Config.from_toml(options.config) if options.config else None
     with contextlib.redirect_stdout(sys.stderr):  # what the model prints must not spoil the JSON
         model = load_model(options.model, options.arg, options.weights, options.allow_pickle)
         example = example_from(options.input, model)
-        prepared = [auto_prepare(model, example, t, config, patterns) for t in chosen or ["onnxruntime"]]
+        prepared = [
+            auto_prepare(model, example, t, config, patterns) for t in chosen or ["onnxruntime"]
+        ]
         reports = [inspect(each, example, check_export=True) for each in prepared]
         measures = [profile] * options.profile + [benchmark] * options.benchmark
         timings = [[measure(model, each, example) for measure in measures] for each in prepared]
     if options.html:
         _write_page(reports[0], options.html)
     if options.json:
-        data = [r.to_dict() | {t.key: t.to_dict() for t in ts} for r, ts in zip(reports, timings, strict=True)]
+        data = [
+            r.to_dict() | {t.key: t.to_dict() for t in ts}
+            for r, ts in zip(reports, timings, strict=True)
+        ]
         print(json.dumps(data[0] if len(data) == 1 else data, indent=2))
     else:
         if len(reports) > 1:
@@ -73,5 +80,8 @@ def _gate(report: Report, percent: float) -> int:
         share, of = summary["int8_weight_share"], "weights (no --input was given)"
     if 100 * share >= percent:
         return 0
-    print(f"{summary['target']}: {share:.1%} of the {of} are in int8, under {percent:g}%.", file=sys.stderr)
+    print(
+        f"{summary['target']}: {share:.1%} of the {of} are in int8, under {percent:g}%.",
+        file=sys.stderr,
+    )
     return 1

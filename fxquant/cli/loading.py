@@ -21,7 +21,9 @@ _FORMS = "torchvision:NAME, timm:NAME, hf:NAME, package.module:attr or file.py:a
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 
 
-def load_model(spec: str, arguments: Sequence[str], weights: str | None, allow_pickle: bool) -> nn.Module:
+def load_model(
+    spec: str, arguments: Sequence[str], weights: str | None, allow_pickle: bool
+) -> nn.Module:
     keywords = dict(map(_keyword, arguments))
     source, _, name = spec.rpartition(":")
     try:
@@ -37,10 +39,16 @@ def load_model(spec: str, arguments: Sequence[str], weights: str | None, allow_p
     except Error:
         raise
     except Exception as error:
-        advice = "Pass constructor arguments as --arg KEY=VALUE." if isinstance(error, TypeError) else ""
-        raise ModelError(f"{spec} cannot be built: {first_line(error)}. {advice}".strip()) from error
+        advice = (
+            "Pass constructor arguments as --arg KEY=VALUE." if isinstance(error, TypeError) else ""
+        )
+        raise ModelError(
+            f"{spec} cannot be built: {first_line(error)}. {advice}".strip()
+        ) from error
     if not isinstance(model, nn.Module):
-        raise ModelError(f"{spec} gives a {type(model).__name__}, not a module. Name the model's class, and pass a state_dict as --weights.")
+        raise ModelError(
+            f"{spec} gives a {type(model).__name__}, not a module. Name the model's class, and pass a state_dict as --weights."
+        )
     if weights:
         _load_weights(model, weights)
     return model
@@ -52,7 +60,9 @@ def _keyword(text: str) -> tuple[str, Any]:
         raise ModelError(f"--arg '{text}' is not KEY=VALUE. Write, for one, --arg num_classes=10.")
     words = {"true": True, "false": False, "none": None, "null": None}
     try:
-        return key.strip(), words[value.lower()] if value.lower() in words else ast.literal_eval(value)
+        return key.strip(), words[value.lower()] if value.lower() in words else ast.literal_eval(
+            value
+        )
     except (ValueError, SyntaxError):
         return key.strip(), value
 
@@ -66,7 +76,9 @@ def _package(name: str) -> Any:
 def _from_torchvision(name: str, keywords: dict[str, Any]) -> nn.Module:
     models = _package("torchvision").models
     if name.lower() not in models.list_models():
-        raise ModelError(f"torchvision has no model '{name}'. {suggest(name, models.list_models())}")
+        raise ModelError(
+            f"torchvision has no model '{name}'. {suggest(name, models.list_models())}"
+        )
     builder = models.get_model_builder(name)
     if "weights_backbone" in inspect.signature(builder).parameters:
         keywords.setdefault("weights_backbone", None)  # or it would download them
@@ -104,14 +116,18 @@ def _from_code(source: str, attribute: str, keywords: dict[str, Any]) -> Any:
             raise ModelError(f"{source} has no '{part}'. {suggest(part, names)}")
         found = getattr(found, part)
     if isinstance(found, nn.Module) and keywords:
-        raise ModelError(f"{attribute} is already built, so it takes no --arg. Name its class instead.")
+        raise ModelError(
+            f"{attribute} is already built, so it takes no --arg. Name its class instead."
+        )
     return found(**keywords) if callable(found) and not isinstance(found, nn.Module) else found
 
 
 def _import_file(path: Path) -> ModuleType:
     if not path.is_file():
         siblings = [str(file) for file in path.parent.glob("*.py")]
-        raise ModelError(f"There is no file {path}. {suggest(str(path), siblings) if siblings else ''}".strip())
+        raise ModelError(
+            f"There is no file {path}. {suggest(str(path), siblings) if siblings else ''}".strip()
+        )
     sys.path.insert(0, str(path.parent.resolve()))  # for what it imports from beside it
     name = path.stem if path.stem not in sys.modules else f"_inspected_{path.stem}"
     spec = importlib.util.spec_from_file_location(name, path)
@@ -128,7 +144,9 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise ModelError(f"There is no module or model source '{name}'. {suggest(name, _HUBS)}") from error
+        raise ModelError(
+            f"There is no module or model source '{name}'. {suggest(name, _HUBS)}"
+        ) from error
 
 
 def _unpickled(path: str, is_allowed: bool) -> Any:
@@ -149,14 +167,20 @@ def _load_weights(model: nn.Module, path: str) -> None:
         else:
             state = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
-        raise ModelError(f"{path} is not a plain state_dict. Save model.state_dict() and pass that.") from error
+        raise ModelError(
+            f"{path} is not a plain state_dict. Save model.state_dict() and pass that."
+        ) from error
     except Error:
         raise
     except Exception as error:
         raise ModelError(f"--weights {path} cannot be read: {first_line(error)}") from error
     if not isinstance(state, Mapping):
-        raise ModelError(f"{path} holds a {type(state).__name__}. Save model.state_dict() and pass that.")
-    state = next((state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state)
+        raise ModelError(
+            f"{path} holds a {type(state).__name__}. Save model.state_dict() and pass that."
+        )
+    state = next(
+        (state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state
+    )
     for prefix in ("module.", "_orig_mod.", "model."):
         if all(key.startswith(prefix) for key in state) and not hasattr(model, prefix[:-1]):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
@@ -164,4 +188,6 @@ def _load_weights(model: nn.Module, path: str) -> None:
         model.load_state_dict({k: v for k, v in state.items() if not k.startswith("fxquant.")})
     except RuntimeError as error:
         detail = " ".join(str(error).split()[4:])[:300]
-        raise ModelError(f"{path} does not fit {detail} Check the model and its --arg values.") from error
+        raise ModelError(
+            f"{path} does not fit {detail} Check the model and its --arg values."
+        ) from error

@@ -41,18 +41,43 @@ def _parser() -> _Parser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help="torchvision:NAME, timm:NAME, hf:NAME, package.module:attr or file.py:attr")
+    add(
+        "model",
+        nargs="?",
+        metavar="MODEL",
+        help="torchvision:NAME, timm:NAME, hf:NAME, package.module:attr or file.py:attr",
+    )
     add("--arg", action="append", default=[], metavar="KEY=VALUE", help="a constructor argument")
     add("--weights", metavar="FILE", help="a state_dict, in torch's format or safetensors")
-    add("--allow-pickle", action="store_true", help="let MODEL be a pickled module; this runs its code")
-    add("--input", action="append", default=[], metavar="SHAPE", help="[NAME=]1x3x224x224[:DTYPE]; repeat for each input")
-    add("--target", action="append", default=[], help="a built-in name or a TOML file; repeat to compare")
+    add(
+        "--allow-pickle",
+        action="store_true",
+        help="let MODEL be a pickled module; this runs its code",
+    )
+    add(
+        "--input",
+        action="append",
+        default=[],
+        metavar="SHAPE",
+        help="[NAME=]1x3x224x224[:DTYPE]; repeat for each input",
+    )
+    add(
+        "--target",
+        action="append",
+        default=[],
+        help="a built-in name or a TOML file; repeat to compare",
+    )
     add("--config", metavar="FILE", help="a TOML config")
     add("--patterns", action="append", default=[], metavar="FILE", help="a Python file of patterns")
     add("--all", action="store_true", help="show every op, without collapsing repeated blocks")
     add("--json", action="store_true", help="print the report as JSON")
     add("--html", metavar="FILE", help="also write the report as one web page")
-    add("--fail-under", type=_percent, metavar="PERCENT", help="exit 1 if less of the work is in int8")
+    add(
+        "--fail-under",
+        type=_percent,
+        metavar="PERCENT",
+        help="exit 1 if less of the work is in int8",
+    )
     add("--profile", action="store_true", help="show where a QAT step's extra time goes")
     add("--benchmark", action="store_true", help="time float against int8 on the target's runtime")
     add("--list-ops", action="store_true", help="list what each target runs in integers")

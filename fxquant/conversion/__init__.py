@@ -5,6 +5,7 @@ import warnings
 import torch
 from torch import fx, nn
 
+from fxquant import recipes
 from fxquant.control import trainable_store
 from fxquant.conversion import baking, readiness
 from fxquant.conversion.graphs import GraphConverter
@@ -13,6 +14,7 @@ from fxquant.copying import structural_copy
 from fxquant.errors import FallbackWarning
 from fxquant.layers.integer import FixedQuantizer
 from fxquant.layers.quantizer import Quantizer
+from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.layers.weighted import Layer
 from fxquant.runtime.prepared import root_of, store_of
 from fxquant.runtime.store import Store
@@ -26,6 +28,7 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
     model = structural_copy(root_of(trainable_store(prepared, "convert")), clone=True)
     model.cpu().eval()
     store = store_of(model, "convert")
+    store.recipe = recipes.recipe_of(store)
     with torch.no_grad():
         baking.bake_computed_weights(store)
         unreached = readiness.keep_calibrated_graphs(store)
@@ -49,13 +52,15 @@ def _finish(store: Store) -> None:
     for attribute, module in list(store._modules.items()):
         if isinstance(module, Quantizer) and module.is_calibrated:
             store._modules[attribute] = FixedQuantizer(module).eval()
-        elif isinstance(module, Quantizer | Layer):
+        elif isinstance(module, Quantizer | Layer | WeightQuantizer):
             del store._modules[attribute]
     for region in store.regions.values():
         region.builder = None
         for variant in region.variants:  # folded BatchNorms and float weights are gone
             guards = variant.guards
             guards.children, guards.shapes = [], []
-            guards.attributes = [(m, name, value) for m, name, value in guards.attributes if name != "bias"]
+            guards.attributes = [
+                (m, name, value) for m, name, value in guards.attributes if name != "bias"
+            ]
     store.is_converted, store.weights_by_id = True, {}
     store.switches.quantizing = True

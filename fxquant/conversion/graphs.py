@@ -2,18 +2,17 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
-from fxquant.layers import norm as batch_norm
 from fxquant.layers.integer import IntegerLayer
-from fxquant.layers.weighted import Layer
+from fxquant.layers.weighted import Site
 from fxquant.normalize.constants import fetch
 from fxquant.runtime.interception import PythonCall
 from fxquant.runtime.program import Program
 from fxquant.runtime.region import Region, Variant
+from fxquant.runtime.sites import SITE_KEYWORDS, site_at
 from fxquant.runtime.store import STORE, Store
 
 
@@ -21,10 +20,8 @@ from fxquant.runtime.store import STORE, Store
 class Use:
     """One way in which a graph uses a weight."""
 
-    weight: Tensor
+    site: Site
     layer: IntegerLayer
-    norm: Any  # that is folded in
-    factor: Tensor | None  # by which the fold has scaled each row
 
 
 class GraphConverter:
@@ -50,47 +47,46 @@ class GraphConverter:
                         "call_module", quantizer, (values[value],)
                     )
                 inputs[value] = restated[value, quantizer]
-            if node.op == "call_module" and isinstance(fetch(module, str(node.target)), Layer):
-                options = {k: v for k, v in node.kwargs.items() if k not in ("norm", "grid")}
+            if site := site_at(node, module):
+                options = {k: v for k, v in node.kwargs.items() if k not in SITE_KEYWORDS}
                 args, options = fx.node.map_arg((node.args[:1], options), inputs.__getitem__)
                 values[node] = graph.create_node(
-                    "call_module", self._layer(node, module), args, options, node.name
+                    "call_module", self._layer(site), args, options, node.name
                 )
                 operands.update(values[value] for value in _constant_operands(node))
             else:
                 values[node] = graph.node_copy(node, inputs.__getitem__)
-            values[node].meta = {"name": node.meta["name"]} if "name" in node.meta else {}
+            values[node].meta = {
+                key: node.meta[key] for key in ("name", "kind") if key in node.meta
+            }
         for node in reversed(list(graph.nodes)):
             if node in operands and not node.users:
                 graph.erase_node(node)
         self._note_reads(graph, module)
         variant.program = Program(graph)
 
-    def _layer(self, node: fx.Node, module: nn.Module) -> str:
-        source = fetch(module, str(node.target))
-        weight, bias, norm, grid = (
-            _evaluate(value, module)
-            for value in (*node.args[1:], node.kwargs.get("norm"), node.kwargs.get("grid"))
-        )
-        norm_key = None if norm is None else id(norm.running_mean)
-
+    def _layer(self, site: Site) -> str:
         def build() -> IntegerLayer:
-            layer = IntegerLayer(source, weight, bias, norm, grid and grid.scale())
-            self.record(
-                Use(weight, layer, norm, None if norm is None else batch_norm.factor_of(norm))
-            )
+            self.record(Use(site, layer := IntegerLayer(site)))
             return layer
 
-        key = (source.layout, norm_key, grid and grid.name)
-        return f"{STORE}.{self.store.provide('integer', source.name, build, *key)}"
+        norm_key = None if site.norm is None else id(site.norm.running_mean)
+        key = (
+            site.layer.layout,
+            norm_key,
+            site.grid and site.grid.name,
+            site.is_balanced,
+            bool(site.into),
+        )
+        return f"{STORE}.{self.store.provide('integer', site.layer.name, build, *key)}"
 
     def record(self, use: Use) -> None:
-        uses = self.uses[id(use.weight)]
+        uses = self.uses[id(use.site.weight)]
         for earlier in uses:  # tied weights stay one tensor
             if torch.equal(earlier.layer.codes, use.layer.codes):
                 use.layer.codes = earlier.layer.codes
         uses.append(use)
-        self.fold_counts[id(use.norm)] += 1
+        self.fold_counts[id(use.site.norm)] += 1
 
     def _note_reads(self, graph: fx.Graph, module: nn.Module) -> None:
         def is_python(user: fx.Node) -> bool:
@@ -107,23 +103,10 @@ class GraphConverter:
 
 def _constant_operands(layer: fx.Node) -> set[fx.Node]:
     found: set[fx.Node] = set()
-    operands = (*layer.args[1:], layer.kwargs.get("norm"), layer.kwargs.get("grid"))
+    operands = (*layer.args[1:], *map(layer.kwargs.get, SITE_KEYWORDS))
     pending = [operand for operand in operands if isinstance(operand, fx.Node)]
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
             pending += node.all_input_nodes
     return found
-
-
-def _evaluate(value: Any, module: nn.Module) -> Any:
-    """The value of a node that does not depend on the input."""
-    if not isinstance(value, fx.Node):
-        return value
-    args, kwargs = fx.node.map_arg((value.args, value.kwargs), lambda v: _evaluate(v, module))
-    if value.op == "get_attr":
-        return fetch(module, str(value.target))
-    if value.op == "call_method":
-        return getattr(args[0], str(value.target))(*args[1:], **kwargs)
-    function = fetch(module, value.target) if isinstance(value.target, str) else value.target
-    return function(*args, **kwargs)

@@ -4,13 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fxquant.conversion.graphs import GraphConverter, Use
 from fxquant.copying import Owned
 from fxquant.layers.integer import IntegerLayer
-from fxquant.layers.weighted import Layer, per_row
+from fxquant.layers.weight_quantizer import per_row
+from fxquant.layers.weighted import Layer, Site
 from fxquant.runtime.interception import WEIGHT_TAG
 from fxquant.runtime.prepared import root_of
 from fxquant.runtime.store import Store
@@ -24,12 +24,17 @@ _TABLE = "_fxquant_weights"
 class _Dequantized(Owned):
     path: str
     layer: IntegerLayer
-    undo_fold: Tensor | None
+    row_factor: Tensor | None  # these two are in the integers, and must be taken out again
+    input_factor: Tensor | None
 
     def tensor(self) -> Tensor:
         rows = self.layer.rows()
-        if self.undo_fold is not None:
-            rows = rows * per_row(self.undo_fold, rows).to(rows)
+        if self.row_factor is not None:
+            rows = rows / per_row(self.row_factor.masked_fill(self.row_factor == 0, 1), rows).to(
+                rows
+            )
+        if self.input_factor is not None:
+            rows = self.layer.layout.scale_inputs(rows, 1 / self.input_factor.to(rows))
         weight = self.layer.layout.from_rows(rows)
         setattr(weight, WEIGHT_TAG, self.path)
         return weight
@@ -57,20 +62,21 @@ def replace_float_weights(store: Store, converter: GraphConverter) -> None:
             if not uses or id(parameter) in converter.still_read:
                 continue
             use = min(
-                uses, key=lambda use: (use.norm is not None, use.layer is not _direct(store, use))
+                uses,
+                key=lambda use: (use.site.norm is not None, use.layer is not _direct(store, use)),
             )
-            undo_fold = None
-            if (
-                len(uses) == 1
-                and _can_drop_norm(use, module, converter)
-                and owners[id(parameter)] == 1
-            ):
-                dropped_norms.add(id(use.norm))
+            site, row_factor = use.site, use.site.factor()
+            is_alone = len(uses) == 1 and owners[id(parameter)] == 1 and site.into is None
+            if is_alone and _can_drop_norm(use, module, converter):
+                dropped_norms.add(id(site.norm))
                 module._parameters["bias"] = nn.Parameter(use.layer.bias.to(use.layer.dtype))  # type: ignore[union-attr]
-            elif use.factor is not None:
-                undo_fold = torch.where(use.factor == 0, 0.0, 1 / use.factor)
+                row_factor = None
+            is_balanced = site.is_balanced and site.grid is not None and site.grid.is_balanced
+            balance = site.grid.balance if is_balanced else None  # type: ignore[union-attr]
             _install(
-                module, name, _Dequantized(paths.get(use.layer.name, ""), use.layer, undo_fold)
+                module,
+                name,
+                _Dequantized(paths.get(use.layer.name, ""), use.layer, row_factor, balance),
             )
     for module in modules:
         for name, child in module._modules.items():
@@ -92,19 +98,19 @@ def _convert_direct_use(weight: Weight, store: Store, converter: GraphConverter)
     if tensor is None or not (weight.is_read or (is_assumed and id(tensor) not in converter.uses)):
         return
     layout = weight.layout = weight.layout or weight.default_layout()
-    source = Layer(weight.name, layout, weight.format, store.switches)
-    layer = IntegerLayer(source, tensor, None, None, None)
+    site = Site(Layer(layout, store.find("weights", weight.name), store.switches), tensor)
+    layer = IntegerLayer(site)
     store.provide("direct", weight.name, lambda: layer)
-    converter.record(Use(tensor, layer, None, None))
+    converter.record(Use(site, layer))
 
 
 def _can_drop_norm(use: Use, owner: nn.Module, converter: GraphConverter) -> bool:
     """Then the layer, called by itself, stands for both."""
-    if not isinstance(use.norm, nn.Module) or "bias" not in owner._parameters:
+    if not isinstance(use.site.norm, nn.Module) or "bias" not in owner._parameters:
         return False
-    parts = (use.norm, *use.norm.parameters(), *use.norm.buffers(), owner.bias)
+    parts = (use.site.norm, *use.site.norm.parameters(), *use.site.norm.buffers(), owner.bias)
     is_read = any(id(part) in converter.still_read for part in parts if part is not None)
-    return converter.fold_counts[id(use.norm)] == 1 and not is_read
+    return converter.fold_counts[id(use.site.norm)] == 1 and not is_read
 
 
 def _install(module: nn.Module, name: str, weight: _Dequantized) -> None:

@@ -34,6 +34,6 @@ def factor_of(norm: Any) -> Tensor:
     return factor if norm.weight is None else factor * norm.weight
 
 
-def folded_bias(bias: Tensor | None, norm: Any, factor: Tensor) -> Tensor:
-    folded = factor * (-norm.running_mean if bias is None else bias - norm.running_mean)
+def folded_bias(bias: Tensor | None, norm: Any) -> Tensor:
+    folded = factor_of(norm) * (-norm.running_mean if bias is None else bias - norm.running_mean)
     return folded if norm.bias is None else folded + norm.bias

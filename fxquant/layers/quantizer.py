@@ -3,150 +3,167 @@
 import math
 import struct
 import warnings
-from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxquant.errors import CalibrationError, FallbackWarning
+from fxquant.errors import FallbackWarning
 from fxquant.formats import ActivationFormat
 from fxquant.layers import rounding
 from fxquant.layers.rounding import Clamp, Grid
+from fxquant.layers.state import State
 from fxquant.layers.switches import Switches
 
 _MOMENTUM = 0.05
-_NARROWEST = 1e-8
+_NARROWEST = 1e-8  # the range of a tensor of zeros
 
 
-class Float32State(nn.Module):
-    """Its buffers follow the model from device to device, but not to a lower precision."""
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def move(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
-
-        return super()._apply(move, recurse)
-
-
-class Quantizer(Float32State):
+class Quantizer(State):
     """Rounds a tensor to an integer grid, and keeps the range that the grid spans."""
 
     range: Tensor  # low and high; equal until it has seen data
+    log_gain: nn.Parameter | None  # a learned factor on the range
+    # Divides each channel before rounding. The layers after it multiply their weights by it.
+    balance: Tensor | None
 
     def __init__(self, name: str, number_format: ActivationFormat, switches: Switches) -> None:
         super().__init__()
         self.name, self.format, self.switches = name, number_format, switches
-        self.limits = number_format.limits
-        self.register_buffer(
-            "range", torch.tensor(number_format.fixed_range or (0.0, 0.0), dtype=torch.float32)
-        )
-        self.recorder: Callable[[Tensor], None] | None = None  # set while calibrating
+        self.limits, self.is_balanced = number_format.limits, False
+        start = number_format.fixed_range or (0.0, 0.0)
+        self.register_buffer("range", torch.tensor(start, dtype=torch.float32))
+        self.register_buffer("balance", None)
+        gain = nn.Parameter(torch.zeros(1, dtype=torch.float32)) if number_format.learned else None
+        self.register_parameter("log_gain", gain)
 
     def extra_repr(self) -> str:
         return f"{self.name}, bits={self.format.bits}"
+
+    def reserve_balance(self, channels: int) -> None:
+        if self.balance is None or len(self.balance) < channels:
+            self.balance = self.range.new_ones(channels)
+
+    def refresh(self) -> None:
+        self.is_balanced = self.balance is not None and bool((self.balance != 1).any())
 
     @property
     def is_calibrated(self) -> bool:
         low, high = self.range.tolist()
         return low < high
 
+    def set_range(self, low: float, high: float) -> None:
+        low = min(low, 0.0)
+        self.range.copy_(torch.tensor((low, max(high, 0.0 if low < 0 else _NARROWEST))))
+        if self.log_gain is not None:
+            self.log_gain.detach().zero_()
+
     def grid(self) -> Grid | None:
         low, high = self.range.tolist()
         if not low < high:
             return None
-        first, last = self.limits
-        if self.format.symmetric:
-            middle = (first + last + 1) // 2
-            return Grid(_float32(max(-low, high) / (last - middle)), first - middle, last - middle)
-        scale = _float32((high - low) / (last - first))
-        lowest = round(low / scale)
-        return Grid(scale, lowest, lowest + last - first)
+        (first, last), number_format = self.limits, self.format
+        if number_format.power_of_two or number_format.symmetric or number_format.learned:
+            scale, lowest = (part.item() for part in self.grid_on_device()[:2])
+        else:
+            scale = struct.unpack("f", struct.pack("f", (high - low) / (last - first)))[0]
+            lowest = round(low / scale)
+        return Grid(scale, int(lowest), int(lowest) + last - first, number_format.rounding)
 
     def grid_on_device(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The scale, the lowest and highest step, and whether the range is set."""
-        low, high = self.range.detach().double().unbind()
-        first, last = self.limits
-        if self.format.symmetric:
-            middle = (first + last + 1) // 2
-            scale = (torch.maximum(-low, high) / (last - middle)).float()
-            lowest = torch.full_like(scale, first - middle)
-        else:
-            scale = ((high - low) / (last - first)).float()
-            lowest = (low / scale.clamp_min(1e-30)).round().float()
-        return scale.clamp_min(1e-30), lowest, lowest + (last - first), low < high
+        """The scale, the lowest and the highest step, and whether the range is set."""
+        low, high = self.range.detach().unbind()
+        steps, half = self.limits[1] - self.limits[0], 1 << self.format.bits - 1
+        scale = (
+            torch.maximum(-low, high) / (half - 1)
+            if self.format.symmetric
+            else (high - low) / steps
+        )
+        scale = torch.where(low < high, scale, 1.0)
+        lowest = torch.full_like(scale, -half) if self.format.symmetric else (low / scale).round()
+        if self.log_gain is not None:
+            scale = scale * self.log_gain[0].exp()
+        if self.format.power_of_two:
+            scale = rounding.StraightThrough.apply(
+                scale, rounding.next_power_of_two(scale.detach())
+            )
+        return scale, lowest, lowest + steps, low < high
 
     def scale(self) -> Tensor | float | None:
         if rounding.is_on_host(self.range):
-            return (grid := self.grid()) and grid.scale
-        scale, _, _, is_ready = self.grid_on_device()
-        return torch.where(is_ready, scale, 1.0)
+            return None if (grid := self.grid()) is None else grid.scale
+        scale, _, _, is_set = self.grid_on_device()
+        return torch.where(is_set, scale.detach(), 1e-6)
 
-    def forward(self, x: Any, clamp: Clamp | None = None, escapes: bool = False) -> Any:
-        """``clamp`` is an activation to apply first. ``escapes`` if the result may be written to."""
+    def forward(
+        self, x: Any, clamp: Clamp | None = None, escapes: bool = False, balance: int | None = None
+    ) -> Any:
+        """Round ``x``, after the activation ``clamp``. ``escapes`` if the result may be written to.
+
+        ``balance`` is the channel axis, if the layers after this one make up for a balance.
+        """
         switches = self.switches
         if not (switches.is_active and isinstance(x, Tensor) and x.numel()):
-            return _clamped(x, clamp)
-        if self.recorder is not None:
-            x = _clamped(x, clamp)
-            self.recorder(x)
-            return x
+            return clamped(x, clamp)
+        if switches.on_tensor is not None:
+            switches.on_tensor(self, clamped(x, clamp), balance)
+        original = x
+        if balance is not None and self.is_balanced:
+            x = balanced(x, self.balance, balance)
         if self.training and switches.observing and not self.format.fixed_range:
             self._observe(x, clamp)
         if not (switches.quantizing and x.is_floating_point()):
-            return _clamped(x, clamp)
-        if not (rounding.is_on_host(x) and x.dtype is torch.float32):
-            return rounding.snap_on_device(_clamped(x, clamp), *self.grid_on_device())
-        return self._snap_on_host(x, clamp, escapes)
+            return clamped(original, clamp)
+        if self.log_gain is not None and torch.is_grad_enabled():
+            scale, lowest, highest, is_set = self.grid_on_device()
+            x = clamped(x, clamp)
+            y = rounding.snap_with_learned_scale(x, scale, lowest, highest, self.format.rounding)
+            return torch.where(is_set, y, x)
+        if rounding.is_on_host(x) and x.dtype is torch.float32:
+            return self._snap_on_host(x, clamp, escapes)
+        grid = self.grid_on_device()
+        return rounding.SnapWithMask.apply(clamped(x, clamp), *grid, self.format.rounding)
 
     def _snap_on_host(self, x: Tensor, clamp: Clamp | None, escapes: bool) -> Tensor:
         grid = self.grid()
         if grid is None:
             self._warn_uncalibrated()
-            return _clamped(x, clamp)
-        is_relu = clamp is not None and clamp[0] == 0 == grid.lowest
-        if clamp is not None and self.format.symmetric:  # the grid reaches beyond the clamp
-            x = _clamped(x, clamp)
+            return clamped(x, clamp)
+        if clamp is not None and not covers(grid, clamp):
+            x, escapes = clamped(x, clamp), True
         if not (x.requires_grad and torch.is_grad_enabled()):
             return rounding.snap(x, grid)
         # In eval mode the result must be exactly on the grid, as it is when deployed.
         is_exact = escapes or not self.training
         snap = rounding.SnapKeepingInput if is_exact else rounding.SnapKeepingOutput
-        return snap.apply(x, grid, is_relu)
+        return snap.apply(x, grid, clamp is not None and clamp[0] == 0 == grid.lowest)
 
     def _observe(self, x: Tensor, clamp: Clamp | None) -> None:
         if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
             return  # a checkpointed forward, run again for backward
-        floor, ceiling = clamp or (None, None)
-        floor, ceiling = (
-            -math.inf if floor is None else floor,
-            math.inf if ceiling is None else ceiling,
-        )
+        floor = -math.inf if clamp is None or clamp[0] is None else clamp[0]
+        ceiling = math.inf if clamp is None or clamp[1] is None else clamp[1]
+        momentum = 0.0 if self.format.learned else _MOMENTUM
         smallest, largest = rounding.extremes(x)
         if rounding.is_on_host(x):
             low, high = smallest.item(), largest.item()
             if math.isfinite(low) and math.isfinite(high):  # one overflow must not poison the range
                 low, high = min(max(low, floor), 0.0), min(max(high, _NARROWEST), ceiling)
                 old_low, old_high = self.range.tolist()
-                step = _MOMENTUM if old_high - old_low > 2 * _NARROWEST else 1.0
-                values = self.range.numpy()
-                values[:] = old_low + step * (low - old_low), old_high + step * (high - old_high)
+                step = momentum if old_high - old_low > 2 * _NARROWEST else 1.0
+                self.range.numpy()[:] = (
+                    old_low + step * (low - old_low),
+                    old_high + step * (high - old_high),
+                )
         else:
-            low, high = smallest.float(), largest.float()
-            batch = torch.stack(
-                (low.clamp(floor, 0.0), high.clamp_min(_NARROWEST).clamp_max(ceiling))
-            )
+            ends = smallest.float().clamp(floor, 0.0), largest.float().clamp_min(_NARROWEST)
+            batch = torch.stack(ends).clamp_max(ceiling)
             is_set = self.range[1] - self.range[0] > 2 * _NARROWEST
-            moved = torch.where(is_set, self.range.lerp(batch, _MOMENTUM), batch)
-            self.range.copy_(torch.where(low.isfinite() & high.isfinite(), moved, self.range))
-
-    def set_range(self, low: float, high: float) -> None:
-        if not (math.isfinite(low) and math.isfinite(high)):
-            raise CalibrationError(f"{self.name} was given a range that is not finite.")
-        low = min(low, 0.0)
-        self.range.copy_(torch.tensor((low, max(high, 0.0 if low < 0 else _NARROWEST))))
+            moved = torch.where(is_set, self.range.lerp(batch, momentum), batch)
+            self.range.copy_(
+                torch.where(smallest.isfinite() & largest.isfinite(), moved, self.range)
+            )
 
     def _warn_uncalibrated(self) -> None:
         if not self.training:
@@ -158,12 +175,22 @@ class Quantizer(Float32State):
             )
 
 
-def _clamped(x: Tensor, clamp: Clamp | None) -> Tensor:
+def covers(grid: Grid, clamp: Clamp) -> bool:
+    """Whether saturating to the grid does all that the clamp would."""
+    low, high = clamp
+    return (low is None or grid.lowest >= low / grid.scale - 0.5) and (
+        high is None or grid.highest <= high / grid.scale + 0.5
+    )
+
+
+def clamped(x: Tensor, clamp: Clamp | None) -> Tensor:
     if clamp is None:
         return x
     low, high = clamp
-    return F.relu(x) if high is None else F.hardtanh(x, -math.inf if low is None else low, high)
+    if high is None:
+        return F.relu(x) if low == 0 else x.clamp_min(low or 0)
+    return F.hardtanh(x, -math.inf if low is None else low, high)
 
 
-def _float32(value: float) -> float:
-    return struct.unpack("f", struct.pack("f", value))[0]
+def balanced(x: Tensor, balance: Any, axis: int) -> Tensor:
+    return x * (1 / balance[: x.shape[axis]]).view(-1, *[1] * (-1 - axis)).to(x.dtype)

@@ -15,6 +15,15 @@ class Grid(NamedTuple):
     scale: float
     lowest: int
     highest: int
+    rounding: str = "half_even"
+
+
+def round_(x: Tensor, mode: str) -> Tensor:
+    if mode == "half_even":
+        return x.round_()
+    if mode == "half_away":
+        return x.add_(x.sign(), alpha=0.5).trunc_()
+    return (x.add_(0.5) if mode == "half_up" else x).floor_()
 
 
 def is_on_host(x: Tensor) -> bool:
@@ -29,7 +38,7 @@ def extremes(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def snap(x: Tensor, grid: Grid) -> Tensor:
-    return (x / grid.scale).round_().clamp_(grid.lowest, grid.highest).mul_(grid.scale)
+    return round_(x / grid.scale, grid.rounding).clamp_(grid.lowest, grid.highest).mul_(grid.scale)
 
 
 class SnapKeepingOutput(torch.autograd.Function):
@@ -41,12 +50,12 @@ class SnapKeepingOutput(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, grid: Grid, is_relu: bool) -> Tensor:
-        scale, lowest, highest = grid
+        scale, lowest, highest, rounding = grid
         below, above = _MARK * max(-lowest, 1e-4), _MARK * max(highest, 1e-4)
         y = x / scale
         if is_relu:
             torch.threshold_(y, 0.0, -1.0)
-        y.round_().clamp_(lowest - below, highest + above).mul_(scale)
+        round_(y, rounding).clamp_(lowest - below, highest + above).mul_(scale)
         ctx.save_for_backward(y)
         ctx.limits = (lowest - below / 2) * scale, (highest + above / 2) * scale
         return y
@@ -71,35 +80,48 @@ class SnapKeepingInput(torch.autograd.Function):
     backward = SnapKeepingOutput.backward
 
 
-def snap_on_device(
-    x: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor, is_ready: Tensor
-) -> Tensor:
+class SnapWithMask(torch.autograd.Function):
     """The same in tensors alone, and in float32 whatever the input is."""
-    return _SnapWithMask.apply(x, scale, lowest, highest, is_ready)
 
-
-class _SnapWithMask(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, scale: Tensor, lowest: Tensor, highest: Tensor, is_ready: Tensor
+        ctx: Any,
+        x: Tensor,
+        scale: Tensor,
+        lowest: Tensor,
+        highest: Tensor,
+        is_set: Tensor,
+        mode: str,
     ) -> Tensor:
-        codes = (x.float() / scale).round_()
+        codes = round_(x.float() / scale, mode)
         clipped = codes.clamp(lowest, highest)
-        ctx.save_for_backward((clipped == codes) | ~is_ready)
-        return torch.where(is_ready, clipped.mul_(scale).to(x.dtype), x)
+        ctx.save_for_backward((clipped == codes) | ~is_set)
+        return torch.where(is_set, clipped.mul_(scale).to(x.dtype), x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad * ctx.saved_tensors[0], None, None, None, None
+        return grad * ctx.saved_tensors[0], None, None, None, None, None
 
 
-class RoundToScale(torch.autograd.Function):
-    """For weights and biases, whose scale is chosen so that nothing clips."""
+def snap_with_learned_scale(
+    x: Tensor, scale: Tensor, lowest: Any, highest: Any, mode: str
+) -> Tensor:
+    """Also gives the scale a gradient, as in LSQ."""
+    steps = (x.float() / scale).clamp(lowest, highest)
+    return ((steps + (round_(steps.detach().clone(), mode) - steps).detach()) * scale).to(x.dtype)
+
+
+class StraightThrough(torch.autograd.Function):
+    """Has the value of ``rounded`` and the gradient of ``exact``."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: Tensor) -> Tensor:
-        return (x / scale).round_().mul_(scale)
+    def forward(ctx: Any, exact: Tensor, rounded: Tensor) -> Tensor:
+        return rounded.view_as(rounded)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
+
+
+def next_power_of_two(scale: Tensor) -> Tensor:
+    return torch.exp2(torch.log2(scale).sub(1e-6).ceil())

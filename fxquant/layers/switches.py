@@ -1,6 +1,8 @@
 """The switches that all the quantizers of one model share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from fxquant.copying import Owned
 
@@ -10,8 +12,10 @@ class Switches(Owned):
     quantizing: bool = True
     observing: bool = True  # ranges move, in train mode
     norms_frozen: bool = False
-    calibrating: bool = False
+    # Calibration and its kin listen here: to each quantizer's input, and to each layer's call.
+    on_tensor: Callable[..., None] | None = None
+    on_layer: Callable[[Any], None] | None = None
 
     @property
     def is_active(self) -> bool:
-        return self.quantizing or self.observing or self.calibrating
+        return self.quantizing or self.observing or self.on_tensor is not None

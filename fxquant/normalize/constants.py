@@ -5,6 +5,7 @@ import operator
 import re
 from typing import Any
 
+import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
@@ -18,6 +19,19 @@ _RANDOM = re.compile("rand|dropout|bernoulli|normal$|uniform|multinomial|empty|r
 
 def fetch(module: nn.Module, path: str) -> Any:
     return operator.attrgetter(path)(module) if path else module
+
+
+def evaluate(value: Any, module: nn.Module) -> Any:
+    """The value of a node that does not depend on the input."""
+    if not isinstance(value, fx.Node):
+        return value
+    args, kwargs = fx.node.map_arg((value.args, value.kwargs), lambda v: evaluate(v, module))
+    if value.op == "get_attr":
+        return fetch(module, str(value.target))
+    if value.op == "call_method":
+        return getattr(args[0], str(value.target))(*args[1:], **kwargs)
+    function = fetch(module, value.target) if isinstance(value.target, str) else value.target
+    return function(*args, **kwargs)
 
 
 def mark_constants(graph: fx.Graph, module: nn.Module) -> None:
@@ -79,20 +93,31 @@ def _rank(value: Any, module: nn.Module) -> int | None:
     return None
 
 
-def weight_source(weight: fx.Node, module: nn.Module) -> tuple[str, int] | None:
-    """The path and size of the parameter that a weight is, or is computed from."""
+def weight_source(weight: fx.Node, module: nn.Module) -> str | None:
+    """The path of the parameter that a weight is, or is computed from."""
     pending = [weight]
     while pending:
         node = pending.pop()
         if node.target is primitives.hooked_weight:
-            owner, name = node.args
-            path = join(str(owner.target), str(name))  # type: ignore[union-attr]
-            return path, fetch(module, path).numel()
+            return join(str(node.all_input_nodes[0].target), str(node.args[1]))
         if node.op == "call_module" and is_constant(node):
-            originals = fetch(module, str(node.target)).parameters(recurse=False)
-            size = max((original.numel() for original in originals), default=0)
-            return str(node.target).replace("parametrizations.", ""), size
+            return str(node.target).replace("parametrizations.", "")
         if (_rank(node, module) or 0) >= 2:
-            return str(node.target), fetch(module, str(node.target)).numel()
+            return str(node.target)
         pending += reversed(node.all_input_nodes)
     return None
+
+
+def shape_of_constant(node: fx.Node, module: nn.Module) -> torch.Size:
+    if node.op == "get_attr":
+        return fetch(module, str(node.target)).shape
+    # Out of train mode, computing it leaves a spectral norm's vectors alone.
+    modes = {inner: inner.training for inner in module.modules() if inner.training}
+    try:
+        for inner in modes:
+            inner.training = False
+        with torch.no_grad():
+            return evaluate(node, module).shape
+    finally:
+        for inner in modes:
+            inner.training = True

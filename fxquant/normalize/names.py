@@ -6,8 +6,8 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.copying import Owned
-from fxquant.normalize.constants import fetch, weight_source
-from fxquant.normalize.op import WEIGHTED, op_of
+from fxquant.normalize.constants import fetch, shape_of_constant, weight_source
+from fxquant.normalize.op import WEIGHTED, is_constant, op_of
 from fxquant.trace import leaves
 from fxquant.trace.attributes import join
 
@@ -44,13 +44,12 @@ class NameBook(Owned):
         op, owner = op_of(node), node.meta["origin"].owner
         if node.op == "call_module":
             return (join(path, str(node.target)),) * 2
-        layer, source = join(path, owner), None
-        if op.kind in WEIGHTED and isinstance(op.options["weight"], fx.Node):
-            source = weight_source(op.options["weight"], module)
-        if source:
-            weight_path = join(path, source[0])
-            node.meta.update(weight_path=weight_path, weight_count=source[1])
-            return layer_name(weight_path), weight_path.rpartition(".")[0]
+        layer, weight = join(path, owner), op.options.get("weight")
+        if op.kind in WEIGHTED and isinstance(weight, fx.Node) and is_constant(weight):
+            node.meta["weight_shape"] = shape_of_constant(weight, module)
+            if source := weight_source(weight, module):
+                node.meta["weight_path"] = weight_path = join(path, source)
+                return layer_name(weight_path), weight_path.rpartition(".")[0]
         if node.op.startswith("call_") and layer and _is_one_op(fetch(module, owner), op.kind):
             return layer, layer
         return join(layer, str(node.target) if node.op == "placeholder" else op.kind), layer

@@ -134,6 +134,8 @@ def _describe_layer(node: fx.Node, layer: nn.Module) -> Op:
 
 def _canonical(op: Op, name: str, node: fx.Node) -> Op:
     kind, inputs, options = op.kind, op.inputs, dict(op.options)
+    if kind in ("avg_pool", "max_pool"):
+        options["rank"] = int(name[-2])
     if kind == "cat":
         inputs = tuple(inputs[0]) if isinstance(inputs[0], list | tuple) else inputs
         options = {"dim": options.get("axis", options["dim"])}

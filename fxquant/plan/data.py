@@ -50,6 +50,7 @@ class LayerPlan:
     format: WeightFormat
     norm: fx.Node | None  # the BatchNorm that folds into it
     grid: str | None  # the quantizer that its input lies on
+    shape: tuple[int, ...]  # of the weight
 
 
 @dataclass(frozen=True)
@@ -70,4 +71,7 @@ class Plan:
     layers: dict[fx.Node, LayerPlan] = field(default_factory=dict)
     arithmetic: set[fx.Node] = field(default_factory=set)  # adds, muls and cats to become modules
     gates: dict[fx.Node, str] = field(default_factory=dict)  # the quantizer inside a gated op
+    # The quantizers that may scale channels, as only layers read them: the channel axis and count.
+    balances: dict[str, tuple[int, int]] = field(default_factory=dict)
+    equalized: dict[fx.Node, str] = field(default_factory=dict)  # layers that do it for theirs
     used_patterns: set[str] = field(default_factory=set)

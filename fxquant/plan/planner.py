@@ -1,5 +1,6 @@
 """Walks a graph in order, and places each quantizer."""
 
+import dataclasses
 from collections import defaultdict
 
 from torch import fx, nn
@@ -8,7 +9,7 @@ from fxquant.formats import ActivationFormat, Layout, WeightFormat
 from fxquant.normalize.aliasing import written_by
 from fxquant.normalize.op import ARITHMETIC, MOVEMENT, WEIGHTED, data_users, op_of
 from fxquant.normalize.spellings import passes_gradient_at_limits
-from fxquant.plan import rows, units
+from fxquant.plan import balancing, rows, units
 from fxquant.plan.context import Context
 from fxquant.plan.data import Edge, LayerPlan, Plan, Status
 from fxquant.plan.flow import Flow
@@ -50,6 +51,7 @@ class _Planner:
                 self._quantize_weight(unit, node)
             for written in written_by(node):
                 self._forget(written)
+        balancing.mark(self.plan, self.units)
         self.context.planned.update(self.plan.quantizers)
         rows.fill(self.plan, self.graph, self.units, self.statuses, self.context)
         return self.plan
@@ -152,7 +154,9 @@ class _Planner:
             return
         if unit.support.gated:
             self.plan.gates[node] = gate = f"{node.meta['name']}.gate"
-            self.plan.quantizers[gate] = _GATE
+            self.plan.quantizers[gate] = dataclasses.replace(
+                _GATE, signed=self.context.target.signed_activations
+            )
         name, is_plain = self._output_name(unit), len(unit.nodes) == 1 + len(unit.folds)
         if (unit.support.float_output and is_plain) or not self.context.can_use(name):
             self.requantizable.add(node)
@@ -192,6 +196,7 @@ class _Planner:
             WeightFormat.of(precision, self.context.target),
             unit.folds.get(node),
             edge.quantizer if edge and edge.action != "dequantize" else None,
+            node.meta["weight_shape"],
         )
 
     def _pass_through(self, node: fx.Node) -> None:

@@ -30,7 +30,9 @@ class Report:
     ops: list[Row]
 
     def to_dict(self) -> dict[str, Any]:
-        ops = [dataclasses.asdict(row) | {"shape": row.shape and list(row.shape)} for row in self.ops]
+        ops = [
+            dataclasses.asdict(row) | {"shape": row.shape and list(row.shape)} for row in self.ops
+        ]
         return {"schema": SCHEMA, "summary": self.summary, "ops": ops}
 
     def to_html(self, path: str | os.PathLike[str] | None = None, comparison: Any = None) -> str:

@@ -14,7 +14,9 @@ def op_table(targets: Sequence[Target]) -> tuple[list[str], list[list[str]]]:
 
 
 def _described(kind: str, target: Target) -> str:
-    entry: OpSupport = target.ops.get(kind, OpSupport("passthrough" if kind in MOVEMENT else "float"))
+    entry: OpSupport = target.ops.get(
+        kind, OpSupport("passthrough" if kind in MOVEMENT else "float")
+    )
     if kind == "embedding" and entry.support == "integer":
         return "weights only"
     parts: list[str] = [entry.support]

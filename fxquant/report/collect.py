@@ -59,7 +59,7 @@ class _Collector:
     def add_region(self, region: Region, inputs: list[str], source: str | None) -> str | None:
         """Returns the name of its last row."""
         self.visited.add(region.path)
-        variants = [v for v in region.variants if not _is_for_training(v.guards.attributes)]
+        variants = [v for v in region.variants if not v.guards.are_for_training()]
         refusal = region.refusal
         if self.survey and region.path in self.survey.ran_python:
             refusal = refusal or next((v.refusal for v in variants if v.refusal), EXTRA_ARGUMENTS)
@@ -100,7 +100,14 @@ class _Collector:
         if leaves.is_stock(module) and "keep_python" not in refusal.reason:
             reason = next(iter(stock), "a stock layer that stays Python; its own ops are float")
         if not (stock and leaves.is_stock(module)) and name not in self.rows:
-            self.forwards.append({"name": path, "class": type(module).__name__, "reason": refusal.reason, "source": source})
+            self.forwards.append(
+                {
+                    "name": path,
+                    "class": type(module).__name__,
+                    "reason": refusal.reason,
+                    "source": source,
+                }
+            )
         row = Row(name, type(module).__name__, "float", None, reason, source, inputs)
         row.macs = self.survey.other_macs[path] if self.survey else None
         self.add(row, source)
@@ -147,7 +154,3 @@ class _Collector:
             row.name = join(weight.name, "direct")
         self.added.add(weight.path)
         self.add(row, source)
-
-
-def _is_for_training(attributes: list[tuple[nn.Module, str, Any]]) -> bool:
-    return any(name == "training" and value for _, name, value in attributes)

@@ -15,9 +15,15 @@ def summarize(
     store: Store, rows: list[Row], forwards: list[dict[str, Any]], export_problem: str | None
 ) -> dict[str, Any]:
     compiler, root = compiler_of(store), root_of(store)
-    weights = {row.weight: row for row in sorted(rows, key=lambda r: bool(r.weight_bits)) if row.weight}
+    weights = {
+        row.weight: row for row in sorted(rows, key=lambda r: bool(r.weight_bits)) if row.weight
+    }
     rounded = [row for row in weights.values() if row.weight_bits]
-    state = {id(t): t for k, t in root.state_dict(keep_vars=True).items() if not k.startswith(f"{STORE}.")}
+    state = {
+        id(t): t
+        for k, t in root.state_dict(keep_vars=True).items()
+        if not k.startswith(f"{STORE}.")
+    }
     float_bytes = sum(t.numel() * t.element_size() for t in state.values() if isinstance(t, Tensor))
     width = next((p.element_size() for p in root.parameters()), 4)
     tied = {id(w.tensor()): path for path, w in store.weights.items() if path in weights}
@@ -29,13 +35,21 @@ def summarize(
     summary = {
         "model": type(root).__name__,
         "target": compiler.context.target.name,
-        "ops": {s: sum(row.status == s for row in rows) for s in ("quantized", "passthrough", "float")},
+        "ops": {
+            s: sum(row.status == s for row in rows) for s in ("quantized", "passthrough", "float")
+        },
         "macs": sum(row.macs or 0 for row in rows) if compiler.survey else None,
         "int8_mac_share": _mac_share(rows) if compiler.survey else None,
-        "int8_layer_mac_share": _mac_share([r for r in rows if r.weight]) if compiler.survey else None,
+        "int8_layer_mac_share": _mac_share([r for r in rows if r.weight])
+        if compiler.survey
+        else None,
         "weights": sum(row.weight_count for row in weights.values()),
-        "int8_weight_share": _share(sum(r.weight_count for r in rounded), sum(r.weight_count for r in weights.values())),
-        "fusions": dict(Counter(r.pattern for r in rows if r.pattern and r.group in (None, r.name))),
+        "int8_weight_share": _share(
+            sum(r.weight_count for r in rounded), sum(r.weight_count for r in weights.values())
+        ),
+        "fusions": dict(
+            Counter(r.pattern for r in rows if r.pattern and r.group in (None, r.name))
+        ),
         "islands": _islands(rows, measured=compiler.survey is not None),
         "python_forwards": forwards,
         "float_bytes": float_bytes,
@@ -75,8 +89,12 @@ def _next_steps(summary: dict[str, Any], rows: list[Row]) -> list[str]:
     if summary["export_problem"]:
         steps.append(f"Before you train: {summary['export_problem']}")
     if summary["macs"] is None:
-        steps.append("Give example inputs (--input 1x3x224x224) to count the work and verify the graph.")
-    costly = max((row for row in rows if not row.integer_kernel), key=lambda r: r.macs or 0, default=None)
+        steps.append(
+            "Give example inputs (--input 1x3x224x224) to count the work and verify the graph."
+        )
+    costly = max(
+        (row for row in rows if not row.integer_kernel), key=lambda r: r.macs or 0, default=None
+    )
     if costly and (costly.macs or 0) > 0.05 * (summary["macs"] or 0):
         steps.append(f"Most of the float work is in {costly.name}: {costly.reason}.")
     steps.append("Call fxquant.auto_prepare(model), calibrate or train, then convert and export.")

@@ -33,7 +33,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
 
 
 def as_text(content: RenderableType) -> str:
-    console = Console(file=(buffer := io.StringIO()), width=240, color_system=None, force_jupyter=False)
+    console = Console(
+        file=(buffer := io.StringIO()), width=240, color_system=None, force_jupyter=False
+    )
     console.print(content)
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
@@ -49,9 +51,17 @@ def summary_lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
     crossing = sum(island["boundary_elements"] or 0 for island in islands)
     kinds = Counter(op for island in islands for op in island["ops"])
     lines = [
-        ("Compute in int8", "unknown" if macs is None else f"{summary['int8_mac_share']:.1%} of {_count(macs)} multiply-accumulates"),
+        (
+            "Compute in int8",
+            "unknown"
+            if macs is None
+            else f"{summary['int8_mac_share']:.1%} of {_count(macs)} multiply-accumulates",
+        ),
         ("Weights in int8", f"{summary['int8_weight_share']:.1%} of {_count(summary['weights'])}"),
-        ("Size", f"{summary['float_bytes'] / 1e6:.3g} MB in float, about {summary['quantized_bytes'] / 1e6:.3g} MB quantized"),
+        (
+            "Size",
+            f"{summary['float_bytes'] / 1e6:.3g} MB in float, about {summary['quantized_bytes'] / 1e6:.3g} MB quantized",
+        ),
         ("Ops", ", ".join(f"{count} {status}" for status, count in summary["ops"].items())),
         ("Fusions", _tally(Counter(summary["fusions"])) or "none"),
         ("Float islands", f"{len(islands)} ({_tally(kinds)})" if islands else "none"),
@@ -69,14 +79,19 @@ def side_by_side(reports: Sequence[Any], expand: bool) -> RenderableType:
     names = [report.summary["target"] for report in reports]
     columns = [dict(summary_lines(report.summary)) for report in reports]
     labels = [label for label in columns[0] if label not in ("", "Next", "Note")]
-    figures = table(("", *names), ([plain(k, "bold"), *(c.get(k) for c in columns)] for k in labels))
+    figures = table(
+        ("", *names), ([plain(k, "bold"), *(c.get(k) for c in columns)] for k in labels)
+    )
     by_name = [{row.name: row for row in report.ops} for report in reports]
     lines: dict[Any, list[Any]] = {}
     for name, row in {name: row for rows in by_name for name, row in rows.items()}.items():
         cells = [rows[name].status if name in rows else "" for rows in by_name]
         patterns = [rows[name].pattern if name in rows else None for rows in by_name]
         if expand or len(set(zip(cells, patterns, strict=True))) > 1:
-            shown = [plain(f"{c} ({p})" if p else c, _STYLES.get(c, "")) for c, p in zip(cells, patterns, strict=True)]
+            shown = [
+                plain(f"{c} ({p})" if p else c, _STYLES.get(c, ""))
+                for c, p in zip(cells, patterns, strict=True)
+            ]
             key = name if expand else (_generic(name), *cells, *patterns)
             lines.setdefault(key, [name if expand else _generic(name), row.op, *shown])
     if not lines:
@@ -88,11 +103,19 @@ def side_by_side(reports: Sequence[Any], expand: bool) -> RenderableType:
 def _ops(rows: list[Row], expand: bool) -> Table:
     blocks: dict[Any, list[Row]] = {}
     for row in rows:
-        key = row.name if expand else (_generic(row.name), row.op, row.status, row.pattern, row.reason, row.source)
+        key = (
+            row.name
+            if expand
+            else (_generic(row.name), row.op, row.status, row.pattern, row.reason, row.source)
+        )
         blocks.setdefault(key, []).append(row)
     lines = []
     for first, *others in blocks.values():
-        name = f"{_merged([row.name for row in (first, *others)])} x{len(others) + 1}" if others else first.name
+        name = (
+            f"{_merged([row.name for row in (first, *others)])} x{len(others) + 1}"
+            if others
+            else first.name
+        )
         status = plain(first.status, _STYLES[first.status])
         lines.append((name, first.op, status, first.pattern, first.reason, short(first.source)))
     return table(("name", "op", "status", "pattern", "reason", "source"), lines)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxquant.formats import Layout
-from fxquant.layers.weighted import Layer
 from fxquant.normalize.calls import WeightedCall, weighted_call
 from fxquant.runtime import attention
 from fxquant.runtime.store import Store
@@ -133,12 +132,10 @@ class _Interceptor(TorchFunctionMode):
         store = self.store
         if store.is_converted:
             return store.find("direct", weight.name)
-        attribute = store.provide(
-            layout.kind,
-            weight.name,
-            lambda: Layer(weight.name, layout, weight.format, store.switches),
-            layout,
-        )
+        quantizer = store.provide_weight_quantizer(
+            weight.name, weight.format, weight.tensor().shape, layout.groups
+        )  # type: ignore[union-attr]
+        attribute = store.provide_layer(layout, quantizer)
         return store._modules[attribute]
 
     def _project(
@@ -173,7 +170,7 @@ class _Interceptor(TorchFunctionMode):
         if store.is_converted:
             y = layer(x, call.bias, before, outputs, **call.options)
         else:
-            y = layer(x, tensor, call.bias, None, before, outputs, **call.options)
+            y = layer(x, tensor, call.bias, grid=before, outputs=outputs, **call.options)
         if before is None or store.integer_kinds[layout.kind]:
             return y
         after = store.find("quantize", f"{weight.name}.output")

@@ -7,12 +7,11 @@ from typing import Any, Self
 from torch import Tensor, fx, nn
 
 from fxquant.errors import ModelError
+from fxquant.runtime import checkpoints, toggles
 from fxquant.runtime.program import Program
 from fxquant.runtime.store import STORE, Store
 from fxquant.runtime.subclassing import Mixin, extend
 from fxquant.trace import primitives
-
-BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 
 def store_of(model: Any, caller: str) -> Store:
@@ -130,8 +129,12 @@ class Root(Mixin):
         return super()._apply(fn, *args, **kwargs)  # type: ignore[misc]
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        self._modules[STORE].apply(fn)
+        self._modules[STORE].apply(toggles.in_our_terms(fn))
         return super().apply(fn)  # type: ignore[misc]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        checkpoints.admit(self, state, prefix)  # type: ignore[arg-type]
+        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[misc]
 
     def train(self, mode: bool = True) -> Self:
         store = self._modules[STORE]
@@ -143,7 +146,7 @@ class Root(Mixin):
         if store is not None:  # a bare copy has none
             store.train(mode)
             if store.switches.norms_frozen:
-                freeze_norms(self)  # type: ignore[arg-type]
+                toggles.freeze_batch_norm(store)
         return self
 
 
@@ -161,9 +164,3 @@ class SequentialRoot(Root):
 
     def __getitem__(self, index: int | slice) -> nn.Module:
         return self._layers()[index] if isinstance(index, slice) else list(self)[index]
-
-
-def freeze_norms(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(module, BATCH_NORM):
-            module.training = False

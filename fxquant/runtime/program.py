@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-_KEPT_META = ("name", "grids")
+_KEPT_META = ("name", "kind", "grids")
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from torch import nn
 from fxquant.copying import Attachment, Owned
 from fxquant.errors import FallbackWarning
 from fxquant.plan.data import Row
+from fxquant.runtime import training_step
 from fxquant.runtime.interception import intercepting, run_unintercepted
 from fxquant.runtime.program import Program
 from fxquant.runtime.store import Store
@@ -71,6 +72,12 @@ class Region(Attachment):
         return self._weights
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # A training framework may go past the root, straight to its children.
+        if "." in self.path or not (self.store.training and self.store.switches.is_active):
+            return self._run(args, kwargs)
+        return training_step.run(self.store, self._run, args, kwargs)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = None if self.refusal else self.signature.bind(args, kwargs)
         variant = None if arguments is None else self._variant_for(arguments)
         is_active = self.store.switches.is_active

@@ -1,16 +1,21 @@
 """The one submodule that fxquant adds to a model. It holds every module and all state of ours."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
+from fxquant.config import Config
 from fxquant.copying import Attachment
-from fxquant.formats import ActivationFormat
+from fxquant.formats import ActivationFormat, Layout, WeightFormat
 from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.switches import Switches
+from fxquant.layers.weight_quantizer import WeightQuantizer
+from fxquant.layers.weighted import Layer
+from fxquant.normalize.op import WEIGHTED
+from fxquant.runtime import header
+from fxquant.targets import Target
 
 if TYPE_CHECKING:
     from fxquant.runtime.region import Region
@@ -21,14 +26,23 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Store(nn.Module, Attachment):
-    def __init__(self, integer_kinds: dict[str, bool]) -> None:
+    def __init__(self, target: Target, config: Config) -> None:
         super().__init__()
-        self.integer_kinds = integer_kinds  # the weighted ops, and whether they may output float
+        self.target, self.config = target, config
+        supports = {kind: target.support(kind, {}) for kind in WEIGHTED - {"embedding"}}
+        # The weighted ops that run in integers, and whether each may give a float result.
+        self.integer_kinds = {
+            k: s.float_output for k, s in supports.items() if s.support == "integer"
+        }
+        self.recipe: dict[str, Any] = {}  # what it takes to prepare and convert the model again
         self.switches = Switches()
         self.regions: dict[str, Region] = {}
         self.weights: dict[str, Weight] = {}  # by parameter path
         self.weights_by_id: dict[int, Weight] = {}
         self.attributes: dict[tuple[Any, ...], str] = {}
+        self.is_stepping = False
+        self.optimizer_watch: Any = None
+        self.is_open = True  # it may still gain state_dict keys
         self.is_converted = False
 
     def forward(self, x: Any) -> Any:
@@ -48,11 +62,30 @@ class Store(nn.Module, Attachment):
     def provide_quantizer(self, name: str, number_format: ActivationFormat) -> str:
         return self.provide("quantize", name, lambda: Quantizer(name, number_format, self.switches))
 
+    def provide_weight_quantizer(
+        self, name: str, number_format: WeightFormat, shape: Sequence[int], groups: int
+    ) -> WeightQuantizer:
+        rows = max(shape[0], shape[1] * groups)  # whichever axis an op takes for its output
+
+        def build() -> WeightQuantizer:
+            quantizer = WeightQuantizer(name, number_format, rows)
+            return quantizer if self.is_open else quantizer.without_state()
+
+        return self._modules[self.provide("weights", name, build)]  # type: ignore[return-value]
+
+    def provide_layer(self, layout: Layout, quantizer: WeightQuantizer) -> str:
+        return self.provide(
+            layout.kind, quantizer.name, lambda: Layer(layout, quantizer, self.switches), layout
+        )
+
     def find(self, role: str, name: str, *key: Any) -> Any:
         return self._modules.get(self.attributes.get((role, name, *key), ""))
 
     def all_of(self, cls: type[M]) -> Iterator[M]:
         return (module for module in self._modules.values() if isinstance(module, cls))
+
+    def header(self) -> dict[str, Any]:
+        return header.describe(self.target, self.config, self.is_converted)
 
     def get_extra_state(self) -> Tensor:
         """The switches, and what runs have shown of the Python forwards. A tensor suits any format."""
@@ -60,10 +93,10 @@ class Store(nn.Module, Attachment):
         flags = [switches.quantizing, switches.observing, switches.norms_frozen]
         runs = [region.runs for region in self.regions.values()]
         uses = [code for weight in self.weights.values() for code in weight.use_codes()]
-        return torch.tensor([*flags, *runs, *uses], dtype=torch.int32)
+        return header.pack(self.header(), [*flags, *runs, *uses])
 
     def set_extra_state(self, state: Tensor) -> None:
-        values = iter(state.tolist())
+        values = iter(header.unpack(state)[1])
         for name in ("quantizing", "observing", "norms_frozen"):
             setattr(self.switches, name, bool(next(values)))
         for region in self.regions.values():

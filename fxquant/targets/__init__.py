@@ -15,6 +15,14 @@ from fxquant.normalize.spellings import known_kinds
 _FOLDER = Path(__file__).parent
 _ALIASES = {"qnnpack": "xnnpack", "fbgemm": "x86"}
 FORMAT_VERSION = 1
+_BOUNDS = {
+    "weight_bits": (1, 8),
+    "activation_bits": (2, 16),
+    "weight_limit": (1, 127),
+    "depthwise_weight_limit": (1, 127),
+    "bias_bits": (4, 32),
+    "accumulator_bits": (8, 64),
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,12 @@ class Target:
     per_channel: bool = True
     signed_activations: bool = False
     symmetric_activations: bool = False
-    runtime: Literal["onnxruntime", "reference"] = "reference"
+    asymmetric_weights: bool = True  # whether a config may ask for them
+    power_of_two_scales: bool = False
+    rounding: Literal["half_even", "half_up", "half_away", "floor"] = "half_even"
+    bias_bits: int | None = 32  # None for float biases
+    accumulator_bits: int = 32
+    runtime: Literal["onnxruntime", "openvino", "xnnpack", "x86", "reference"] = "reference"
     ops: Mapping[str, Any] = field(default_factory=dict)  # OpSupport, or its fields, by op
     kernels: Sequence[str] = ()  # the fusion patterns and rules that have a kernel of their own
 
@@ -47,9 +60,18 @@ class Target:
         settings.check_fields(self, "target")
         ops = settings.known_keys(self.ops, known_kinds(), "target ops")
         object.__setattr__(self, "ops", {kind: _support(kind, data) for kind, data in ops.items()})
-        for key in ("weight_limit", "depthwise_weight_limit"):
-            if not 1 <= getattr(self, key) <= 127:
-                raise ConfigError(f"target: '{key}' must lie between 1 and 127.")
+        for key, (least, most) in _BOUNDS.items():
+            value = getattr(self, key)
+            if any(
+                not least <= v <= most
+                for v in (value if isinstance(value, tuple) else [value])
+                if v is not None
+            ):
+                raise ConfigError(f"target: '{key}' must lie between {least} and {most}.")
+        if self.runtime != "reference" and self.rounding != "half_even":
+            raise ConfigError(
+                f"target: {self.runtime} rounds half to even. Extend 'reference' instead."
+            )
 
     @classmethod
     def named(cls, name: str) -> "Target":

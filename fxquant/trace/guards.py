@@ -69,6 +69,9 @@ class Guards(Owned):
     children: list[tuple[nn.Module, tuple[nn.Module | None, ...]]] = field(default_factory=list)
     unhooked: list[nn.Module] = field(default_factory=list)
 
+    def are_for_training(self) -> bool:
+        return any(name == "training" and value for _, name, value in self.attributes)
+
     def fit_arguments(self, arguments: dict[str, Any]) -> bool:
         for question, answer in self.answers.items():
             if question.answer(arguments[question.parameter]) != answer:

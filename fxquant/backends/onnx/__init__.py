@@ -1,5 +1,6 @@
 """Writes ONNX in QDQ form, shaped so that ONNX Runtime picks its integer kernels."""
 
+import tempfile
 from pathlib import Path
 
 import onnx_ir as ir
@@ -8,38 +9,50 @@ import torch
 from torch import nn
 
 from fxquant.backends import capture
-from fxquant.backends.onnx import kernels, layers, movement, translation
+from fxquant.backends.capture import ExportOptions, Runner
+from fxquant.backends.onnx import kernels, layers, movement, session, translation
 from fxquant.copying import structural_copy
 from fxquant.errors import ExportError, first_line
+from fxquant.runtime.prepared import store_of
 from fxquant.values import Arguments
 
 _LARGEST_SINGLE_FILE = 2**31 - 2**27  # protobuf's limit, less room for the graph
 
 
-def write(
-    model: nn.Module, path: Path, example: Arguments, dynamic_batch: bool, dynamic_size: bool
-) -> None:
-    onnx_model = build(model, example, dynamic_batch, dynamic_size)
+def write(model: nn.Module, path: Path, example: Arguments, options: ExportOptions) -> Runner:
+    save(build(model, example, options), path)
+    # The file is checked as a CPU that does not saturate would run it.
+    return session.runner(path, fuses=not _saturates_here(model))
+
+
+def compile_model(model: nn.Module, example: Arguments) -> Runner:
+    if _saturates_here(model):
+        raise ExportError(
+            "This CPU has no VNNI, so ONNX Runtime's kernels would saturate on full-range weights. "
+            "Prepare the model with target='onnxruntime', which is exact on any CPU."
+        )
+    with tempfile.TemporaryDirectory() as folder:
+        return write(model, Path(folder, "model.onnx"), example, ExportOptions())
+
+
+def _saturates_here(model: nn.Module) -> bool:
+    return store_of(model, "export").target.weight_limit > 64 and session.kernels_saturate()
+
+
+def save(model: ir.Model, path: Path) -> None:
     size = sum(
-        value.const_value.nbytes
-        for value in onnx_model.graph.initializers.values()
-        if value.const_value
+        v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value is not None
     )
-    ir.save(
-        onnx_model,
-        path,
-        format="protobuf",
-        external_data=f"{path.name}.data" if size > _LARGEST_SINGLE_FILE else None,
-    )
+    external = f"{path.name}.data" if size > _LARGEST_SINGLE_FILE else None
+    ir.save(model, path, format="protobuf", external_data=external)
 
 
-def build(
-    model: nn.Module, example: Arguments, dynamic_batch: bool = False, dynamic_size: bool = False
-) -> ir.Model:
-    capture.check_example(structural_copy(model, clone=True), example)
+def build(model: nn.Module, example: Arguments, options: ExportOptions) -> ir.Model:
     model = structural_copy(model, clone=True)
-    layers.respell(model)
-    axes = [capture.free_axes(t, dynamic_batch, dynamic_size) for t in capture.flat_inputs(example)]
+    is_for_openvino = store_of(model, "export").target.runtime == "openvino"
+    if not is_for_openvino:
+        layers.respell(model)
+    axes = [capture.free_axes(tensor, options) for tensor in capture.flat_inputs(example)]
     program = capture.capture(model, example, axes)
     try:
         with capture.quiet():
@@ -59,9 +72,11 @@ def build(
         ) from error
     assert exported is not None
     graph = exported.model.graph
-    kernels.choose_integer_ops(graph)
-    movement.move_integers(graph)
-    kernels.quantize_biases(graph)
+    if not is_for_openvino:  # which fuses the plain form best
+        kernels.choose_integer_ops(graph)
+        movement.move_integers(graph)
+        kernels.quantize_biases(graph)
+    kernels.pack_narrow_weights(graph)
     _tidy(exported.model, axes)
     return exported.model
 

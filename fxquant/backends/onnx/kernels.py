@@ -75,3 +75,17 @@ def quantize_biases(graph: ir.Graph) -> None:
         parts = constant(graph, codes.astype("int32")), constant(graph, step)
         axis = {"axis": 0} if step.ndim else {}
         node.replace_input_with(2, before(node, "DequantizeLinear", *parts, **axis))
+
+
+def pack_narrow_weights(graph: ir.Graph) -> None:
+    """Two weights to a byte. A runtime folds the Cast when it loads the file."""
+    for value in list(graph.initializers.values()):
+        codes = array_of(value)
+        if (
+            codes.dtype == numpy.int8
+            and codes.ndim > 1
+            and codes.size
+            and -8 <= codes.min() <= codes.max() < 8
+        ):
+            packed = constant(graph, codes.astype(ir.DataType.INT4.numpy()))
+            editing.replace(value, before(graph[0], "Cast", packed, to=ir.DataType.INT8))

@@ -42,7 +42,7 @@ class _SubPixel(IntegerLayer):
                 ("dilation", 1),
             )
         )
-        if dilation != (1, 1):
+        if dilation != (1, 1) or self.zero_point is not None:
             return compute(self.layout, x, self.weight().to(x.dtype), bias, options)
         size = self.codes.shape[2:]
         taps = [-(-(k + e) // s) for k, e, s in zip(size, extra, stride, strict=True)]
@@ -54,7 +54,7 @@ class _SubPixel(IntegerLayer):
         phases = stride[0] * stride[1]
         scale = self.scale.repeat_interleave(phases) if len(self.scale) > 1 else self.scale
         bias = None if bias is None else bias.repeat_interleave(phases)
-        weight = self.dequantized(codes, scale).to(x.dtype)
+        weight = self.dequantized(codes, scale, None).to(x.dtype)
         y = F.conv2d(x, weight, bias, 1, (taps[0] - 1, taps[1] - 1), 1, self.layout.groups)
         if stride[0] == stride[1]:
             y = F.pixel_shuffle(y, stride[0])

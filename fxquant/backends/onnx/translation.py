@@ -17,7 +17,7 @@ def _constant(value: Any, dtype: Any) -> Any:
     return op.Constant(value=ir.tensor(numpy.array(value, dtype)))
 
 
-def _requantize(x: Any, scale: float, zero_point: int, first: int, last: int) -> Any:
+def _requantize(x: Any, scale: float, zero_point: int, first: int, last: int, rounding: str) -> Any:
     dtype = f"{'' if first < 0 else 'u'}int{8 if last - first < 256 else 16}"
     parameters = _constant(scale, "float32"), _constant(zero_point, dtype)
     is_float32 = x.dtype == ir.DataType.FLOAT
@@ -28,11 +28,12 @@ def _requantize(x: Any, scale: float, zero_point: int, first: int, last: int) ->
     return y if is_float32 else op.Cast(y, to=x.dtype)
 
 
-def _dequantize(codes: Any, scale: Any) -> Any:
+def _dequantize(codes: Any, scale: Any, zero_point: Any = None) -> Any:
     count = scale.shape[0]
+    zero_point = _constant([0] * count, "int8") if zero_point is None else zero_point
     if count == 1:
-        return op.DequantizeLinear(codes, op.Squeeze(scale), _constant(0, "int8"))
-    return op.DequantizeLinear(codes, scale, _constant([0] * count, "int8"), axis=0)
+        return op.DequantizeLinear(codes, op.Squeeze(scale), op.Squeeze(zero_point))
+    return op.DequantizeLinear(codes, scale, zero_point, axis=0)
 
 
 TABLE: dict[Any, Callable[..., Any]] = {

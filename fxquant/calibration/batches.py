@@ -1,6 +1,7 @@
 """Feeds a model from a loader as it is, and shows progress on a terminal."""
 
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
 
@@ -16,34 +17,45 @@ Forward = Callable[[Any, Any], Any]
 _LABEL_KEYS = {"label", "labels", "target", "targets", "y", "index", "id"}
 
 
-def with_progress(
-    items: Iterable[Any], description: str, limit: int | None = None
-) -> Iterator[Any]:
-    if (
-        isinstance(items, Tensor | Mapping)
-        or (not hasattr(items, "__iter__")
-        and not isinstance(items, Sized))
-    ):
+def limited(loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
+    if isinstance(loader, Tensor | Mapping) or not isinstance(loader, Iterable | Sized):
         raise CalibrationError(
-            f"The loader is a {type(items).__name__}. Give a DataLoader or a list of batches: [batch]."
+            f"The loader is a {type(loader).__name__}. Give a DataLoader or a list of batches: [batch]."
         )
-    try:
-        total = len(items) if isinstance(items, Sized) else None
-    except TypeError:  # a DataLoader over a data set of unknown length
-        total = None
-    total = min(filter(None, (total, limit)), default=None)
+    return itertools.islice(loader, limit)
+
+
+def with_progress(
+    items: Iterable[Any], description: str, total: int | None = None
+) -> Iterable[Any]:
     console = Console(stderr=True)
-    limited = itertools.islice(items, limit)
-    return iter(
-        track(
-            limited,
-            description,
-            total,
-            console=console,
-            transient=True,
-            disable=not console.is_terminal,
-        )
+    return track(
+        items, description, total, console=console, transient=True, disable=not console.is_terminal
     )
+
+
+def feed_all(
+    model: nn.Module,
+    loader: Iterable[Any],
+    forward: Forward | None,
+    description: str,
+    limit: int | None,
+) -> None:
+    for index, batch in numbered(loader, description, limit):
+        feed(model, batch, forward, index)
+
+
+def numbered(
+    loader: Iterable[Any], description: str, limit: int | None
+) -> Iterator[tuple[int, Any]]:
+    batches, index = limited(loader, limit), None
+    total = min(filter(None, (operator.length_hint(loader), limit)), default=None)
+    for index, batch in enumerate(with_progress(batches, description, total)):
+        yield index, batch
+    if index is None:
+        raise CalibrationError(
+            "The loader gave no batches, so nothing was changed. Is it empty, or a used-up iterator?"
+        )
 
 
 def feed(model: nn.Module, batch: Any, forward: Forward | None, index: int) -> Any:

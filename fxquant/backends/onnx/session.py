@@ -1,0 +1,51 @@
+"""Runs ONNX files in ONNX Runtime."""
+
+import functools
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy
+import onnx.parser
+import torch
+from torch import Tensor
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+import onnxruntime
+
+from fxquant.backends.capture import Runner
+from fxquant.errors import ExportError, first_line
+
+_PROBE = """
+<ir_version: 10, opset_import: ["" : 21]>
+probe (uint8[16, 16] x, int8[16, 16] w) => (int32[16, 16] y) { y = MatMulInteger(x, w) }
+"""
+
+
+def runner(path: Path, fuses: bool = True) -> Runner:
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+    if not fuses:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+    except Exception as error:  # its errors share no other base
+        raise ExportError(
+            f"ONNX Runtime cannot load the model ({first_line(error)}). Replace that op."
+        ) from error
+    names = [value.name for value in session.get_inputs()]
+
+    def run(inputs: Sequence[Tensor]) -> list[Tensor]:
+        feed = {name: tensor.detach().numpy() for name, tensor in zip(names, inputs, strict=True)}
+        return [torch.from_numpy(output) for output in session.run(None, feed)]
+
+    return run
+
+
+@functools.cache
+def kernels_saturate() -> bool:
+    """Whether this CPU's uint8 by int8 kernel adds pairs of products in 16 bits."""
+    model = onnx.parser.parse_model(_PROBE).SerializeToString()
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    feed = {"x": numpy.full((16, 16), 255, "uint8"), "w": numpy.full((16, 16), 127, "int8")}
+    return bool((session.run(None, feed)[0] != 16 * 255 * 127).any())

@@ -1,0 +1,74 @@
+"""The integer format while it is being written."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fxquant.layers.rounding import round_
+from fxquant.targets import Target
+
+FORMAT_VERSION = 1
+
+
+class Grid(NamedTuple):
+    scale: float
+    zero_point: int
+    min: int
+    max: int
+
+    def clamped(self, low: Any, high: Any, rounding: str) -> "Grid":
+        def code(value: float) -> int:
+            steps = round_(torch.tensor(value / self.scale), rounding) + self.zero_point
+            return int(steps.clamp(self.min, self.max))
+
+        return self._replace(min=code(low), max=self.max if high is None else code(high))
+
+
+class Value(NamedTuple):
+    name: str
+    grid: Grid
+
+
+class Document:
+    def __init__(self, target: Target) -> None:
+        self.target, self.rounding = target, target.rounding
+        self.inputs: list[dict[str, Any]] = []
+        self.nodes: list[dict[str, Any]] = []
+        self.outputs: list[str] = []
+        self.tensors: dict[str, Tensor] = {}
+
+    def add_input(self, name: str, example: Tensor) -> str:
+        dtype = str(example.dtype).removeprefix("torch.")
+        self.inputs.append({"name": f"input/{name}", "shape": list(example.shape), "dtype": dtype})
+        return self.inputs[-1]["name"]
+
+    def tensor(self, name: str, value: Tensor) -> str:
+        self.tensors[name] = value
+        return name
+
+    def add(self, op: str, name: str, inputs: list[Any], grid: Grid | None, **fields: Any) -> Any:
+        """Integer inputs are ``Value``s. Tensors among the fields go to the tensor file."""
+        node = {
+            "op": op,
+            "name": name,
+            "inputs": [getattr(value, "name", value) for value in inputs],
+        }
+        if isinstance(inputs[0], Value):
+            node["input_zero_points"] = [value.grid.zero_point for value in inputs]
+        for key, value in fields.items():
+            node[key] = self.tensor(f"{name}.{key}", value) if isinstance(value, Tensor) else value
+        self.nodes.append(node if grid is None else node | {"output": grid._asdict()})  # type: ignore[operator]
+        return name if grid is None else Value(name, grid)
+
+    def finished(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        return {
+            "format": "fxquant-integer",
+            "version": FORMAT_VERSION,
+            "target": self.target.name,
+            "rounding": self.rounding,
+            "accumulator_bits": self.target.accumulator_bits,
+            "inputs": self.inputs,
+            "outputs": self.outputs,
+            "nodes": self.nodes,
+        }, self.tensors

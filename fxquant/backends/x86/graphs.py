@@ -1,0 +1,185 @@
+"""Rewrites a converted graph so that values travel between kernels as uint8 codes."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+
+from fxquant.backends.x86 import kernels
+from fxquant.backends.x86.kernels import Codes, Kernel
+from fxquant.layers import ops
+from fxquant.layers.integer import FixedQuantizer, IntegerLayer
+from fxquant.layers.quantizer import covers
+from fxquant.normalize.constants import fetch
+from fxquant.normalize.spellings import bind_options
+from fxquant.runtime.store import STORE, Store
+
+_ACTIVATIONS = {"hardswish": "hardswish", "silu": "swish"}
+_ON_CODES = {"reshape", "transpose", "permute", "identity", "dropout", "shape", "size"}
+
+
+def lower_graph(graph: fx.Graph, module: nn.Module, store: Store) -> fx.Graph:
+    return _Lowering(module, store).run(graph)
+
+
+class _Lowering:
+    def __init__(self, module: nn.Module, store: Store) -> None:
+        self.module, self.store, self.graph = module, store, fx.Graph()
+        self.floats: dict[fx.Node, fx.Node] = {}
+        self.codes: dict[fx.Node, tuple[fx.Node, Codes]] = {}
+
+    def run(self, graph: fx.Graph) -> fx.Graph:
+        chains = {}
+        for node in graph.nodes:
+            if chain := self._chain_from(node):
+                chains[chain[-1]] = chain
+        inside = {node for chain in chains.values() for node in chain[:-1]}
+        for node in graph.nodes:
+            if node in chains:
+                self._lower_chain(chains[node])
+            elif node not in inside:
+                self._lower(node)
+        return self.graph
+
+    def _callee(self, node: Any) -> Any:
+        is_call = isinstance(node, fx.Node) and node.op == "call_module"
+        return fetch(self.module, str(node.target)) if is_call else None
+
+    def _grid_of(self, node: Any) -> Codes | None:
+        """The codes that a quantizer gives, if it does nothing but round and saturate."""
+        quantizer = self._callee(node)
+        if not isinstance(quantizer, FixedQuantizer) or quantizer.limits != (0, 255):
+            return None
+        clamp, is_balanced = (
+            node.kwargs.get("clamp"),
+            "balance" in node.kwargs and quantizer.balance is not None,
+        )
+        is_plain = not is_balanced and (clamp is None or covers(quantizer.grid(), clamp))
+        return Codes(*quantizer.numbers) if is_plain else None
+
+    def _source_grid(self, node: Any) -> Codes | None:
+        quantizer = self._callee(node)
+        is_byte = (
+            isinstance(quantizer, FixedQuantizer)
+            and quantizer.limits[0] == 0
+            and quantizer.limits[1] <= 255
+        )
+        return Codes(*quantizer.numbers) if is_byte else None
+
+    def _chain_from(self, node: fx.Node) -> list[fx.Node]:
+        """A layer, and as much of what follows it as one kernel can do."""
+        layer = self._callee(node)
+        if not (
+            isinstance(layer, IntegerLayer)
+            and kernels.can_run(layer)
+            and self._source_grid(node.args[0])
+        ):
+            return []
+        step = _only_user(node)
+        if self._grid_of(step):
+            return [node, step]
+        if step is not None and self._grid_of(end := _only_user(step)):
+            others = [value for value in step.all_input_nodes if value is not node]
+            is_sum = (
+                step.meta.get("kind") == "add"
+                and len(others) == 1
+                and layer.layout.kind == "conv2d"
+            )
+            if step.meta.get("kind") in _ACTIVATIONS or (is_sum and self._source_grid(others[0])):
+                return [node, step, end]
+        return [node]
+
+    def _lower_chain(self, chain: list[fx.Node]) -> None:
+        first, last = chain[0], chain[-1]
+        source, activation, summand = self._as_codes(first.args[0]), "none", None
+        if len(chain) == 3 and chain[1].meta["kind"] == "add":
+            summand = self._as_codes(next(v for v in chain[1].all_input_nodes if v is not first))
+        elif len(chain) == 3:
+            activation = _ACTIVATIONS[chain[1].meta["kind"]]
+        result = self._grid_of(last)
+        kernel = Kernel(self._callee(first), source[1], result, activation, summand and summand[1])
+        attribute = self.store.provide(
+            "kernel", self._callee(first).name, lambda: kernel, id(kernel)
+        )
+        args = (source[0],) if summand is None else (source[0], summand[0])
+        options = fx.node.map_arg(first.kwargs, self._as_float)
+        new = self.graph.create_node(
+            "call_module", f"{STORE}.{attribute}", args, options, attribute
+        )
+        if result is None:
+            self.floats[last] = new
+        else:
+            self._set_codes(last, new, result)
+
+    def _lower(self, node: fx.Node) -> None:
+        callee, kind, source = (
+            self._callee(node),
+            node.meta.get("kind"),
+            next(iter(node.args), None),
+        )
+        has_codes = isinstance(source, fx.Node) and source in self.codes
+        if (grid := self._grid_of(node)) and isinstance(source, fx.Node):
+            self._set_codes(node, self._on_grid(source, grid), grid)
+        elif isinstance(callee, ops.Cat) and (grid := self._grid_of(_only_user(node))):
+            parts = [self._on_grid(part, grid) for part in node.args]  # type: ignore[arg-type]
+            options = fx.node.map_arg(node.kwargs, self._as_float)
+            self.codes[node] = self.graph.call_function(torch.cat, (parts,), dict(options)), grid
+        elif has_codes and node.target in (F.max_pool2d, torch.max_pool2d):
+            codes, grid = self.codes[source]  # type: ignore[index]
+            options = bind_options("max_pool", node.args[1:], dict(node.kwargs))
+            options.pop("return_indices", None)
+            options = fx.node.map_arg(options, self._as_float)
+            self.codes[node] = self.graph.call_function(kernels.max_pool, (codes,), options), grid
+        elif has_codes and kind in _ON_CODES:
+            codes, grid = self.codes[source]  # type: ignore[index]
+            new = self.graph.node_copy(node, lambda v: codes if v is source else self._as_float(v))
+            if kind in ("shape", "size"):
+                self.floats[node] = new
+            else:
+                self.codes[node] = new, grid
+                _allow_any_strides(new)
+        else:
+            self.floats[node] = new = self.graph.node_copy(node, self._as_float)
+            _allow_any_strides(new)
+
+    def _set_codes(self, node: fx.Node, codes: fx.Node, grid: Codes) -> None:
+        if node.kwargs.get("escapes"):  # a write to one of its views must reach them all
+            self.floats[node] = self.graph.call_function(kernels.dequantize, (codes, *grid))
+        else:
+            self.codes[node] = codes, grid
+
+    def _on_grid(self, node: fx.Node, grid: Codes) -> fx.Node:
+        if node not in self.codes:
+            return self.graph.call_function(kernels.quantize, (self.floats[node], *grid))
+        codes, own = self.codes[node]
+        return (
+            codes
+            if own == grid
+            else self.graph.call_function(kernels.rescale, (codes, *own, *grid))
+        )
+
+    def _as_codes(self, node: Any) -> tuple[fx.Node, Codes]:
+        grid = self._source_grid(node)
+        assert grid is not None
+        return self._on_grid(node, grid), grid
+
+    def _as_float(self, node: fx.Node) -> fx.Node:
+        if node not in self.floats:
+            codes, grid = self.codes[node]
+            self.floats[node] = self.graph.call_function(kernels.dequantize, (codes, *grid))
+        return self.floats[node]
+
+
+def _only_user(node: fx.Node) -> Any:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+def _allow_any_strides(node: fx.Node) -> None:
+    """The kernels give channels-last tensors, which a view may refuse."""
+    if (
+        node.op == "call_method"
+        and node.target == "view"
+        and not isinstance(node.args[-1], torch.dtype)
+    ):
+        node.target = "reshape"

@@ -1,0 +1,123 @@
+"""ExecuTorch with the XNNPACK delegate."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.backends import capture
+from fxquant.backends.capture import ExportOptions, Runner
+from fxquant.copying import structural_copy
+from fxquant.errors import ExportError, first_line
+from fxquant.layers.integer import FixedQuantizer, IntegerLayer
+from fxquant.layers.weighted import compute
+from fxquant.runtime.prepared import store_of
+from fxquant.values import Arguments
+
+with capture.quiet():
+    import torch.ao.quantization.fx._decomposed  # registers torch.ops.quantized_decomposed
+    from executorch import exir, runtime
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+
+_OPS = torch.ops.quantized_decomposed
+
+
+def write(model: nn.Module, path: Path, example: Arguments, options: ExportOptions) -> Runner:
+    path.write_bytes(program := build(model, example).buffer)
+    return runner(program)
+
+
+def compile_model(model: nn.Module, example: Arguments) -> Runner:
+    return runner(build(model, example).buffer)
+
+
+def build(model: nn.Module, example: Arguments) -> Any:
+    model = structural_copy(model, clone=True)
+    for module in store_of(model, "export").children():
+        if isinstance(module, FixedQuantizer):
+            module.__class__ = _Quantizer
+        elif isinstance(module, IntegerLayer):
+            _Layer.adopt(module)
+    program = capture.capture(model, example)
+    _give_each_user_its_own_dequantize(program.graph_module)
+    return delegate(program)
+
+
+def delegate(program: Any) -> Any:
+    try:
+        with capture.quiet():
+            config = exir.EdgeCompileConfig(_check_ir_validity=False)
+            lowered = exir.to_edge_transform_and_lower(
+                program, partitioner=[XnnpackPartitioner()], compile_config=config
+            )
+            return lowered.to_executorch()
+    except Exception as error:  # its errors share no other base
+        cause = error.__cause__ or error
+        raise ExportError(
+            f"ExecuTorch cannot lower the model ({first_line(cause)}). Replace that op."
+        ) from error
+
+
+def runner(program: bytes) -> Runner:
+    try:
+        loaded = runtime.Runtime.get().load_program(program)
+        method = loaded.load_method("forward")
+    except RuntimeError as error:
+        raise ExportError(
+            f"ExecuTorch cannot load the model ({first_line(error)}). Replace that op."
+        ) from error
+
+    def run(inputs: Sequence[Tensor], _alive: Any = (program, loaded)) -> list[Tensor]:
+        return list(method.execute([tensor.detach().contiguous() for tensor in inputs]))
+
+    return run
+
+
+def _give_each_user_its_own_dequantize(module: Any) -> None:
+    """The partitioner takes a dequantize into the partition of its one user."""
+    for node in module.graph.find_nodes(
+        op="call_function", target=_OPS.dequantize_per_tensor.default
+    ):
+        for user in list(node.users)[1:]:
+            with module.graph.inserting_after(node):
+                user.replace_input_with(node, module.graph.node_copy(node))
+    module.recompile()
+
+
+class _Quantizer(FixedQuantizer):
+    def requantized(self, x: Tensor) -> Tensor:
+        grid = (*self.numbers, *self.limits, torch.int8)
+        return _OPS.dequantize_per_tensor.default(_OPS.quantize_per_tensor.default(x, *grid), *grid)
+
+
+class _Layer(IntegerLayer):
+    """The delegate wants the weight's dequantize to feed the kernel directly, from constants."""
+
+    stored: Tensor
+    zeros: Tensor
+
+    @classmethod
+    def adopt(cls, layer: IntegerLayer) -> None:
+        layer.__class__ = cls
+        is_transposed = layer.layout.kind.startswith("conv_transpose") and layer.layout.groups == 1
+        layer.register_buffer(
+            "stored",
+            layer.layout.from_rows(layer.codes).contiguous() if is_transposed else layer.codes,
+        )
+        layer.scale = layer.scale.expand(len(layer.codes)).contiguous()
+        layer.register_buffer("zeros", torch.zeros(len(layer.codes), dtype=torch.int64))
+
+    def dequantized(
+        self, codes: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int = 0
+    ) -> Tensor:
+        zeros = self.zeros if len(scale) == len(self.zeros) else self.zeros[: len(scale)]
+        return _OPS.dequantize_per_channel.default(codes, scale, zeros, axis, -127, 127, torch.int8)
+
+    def run(self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Any) -> Tensor:
+        if self.layout.kind.startswith("conv_transpose") and self.layout.groups == 1:
+            return compute(
+                self.layout, x, self.dequantized(self.stored, self.scale, None, 1), bias, options
+            )
+        return super().run(x, bias, outputs, options)

@@ -1,0 +1,1 @@
+"""Tools for finding the layers that cost accuracy."""
