@@ -57,11 +57,11 @@ class Compiler(Owned):
         module, known = region.module, -1
         traces: list[tuple[nn.Module, Trace | Refusal]] = []
         # A forward that one mode keeps in Python is Python in both, or their quantizers would differ.
-        while known != len(self.knowledge.python) and not region.refusal:
+        while known != self.knowledge.count() and not region.refusal:
             traces = []
             for twin in _in_each_mode(module):
                 traces.append((twin, result := self._trace_usual(region, twin)))
-                known = known if len(traces) > 1 else len(self.knowledge.python)
+                known = known if len(traces) > 1 else self.knowledge.count()
                 if isinstance(result, Refusal):
                     region.refusal = result
                 if isinstance(result, Refusal) or not (
@@ -122,7 +122,7 @@ class Compiler(Owned):
     def _add(self, region: Region, twin: nn.Module, traced: Trace) -> Variant:
         graph = traced.graph
         normalize(graph, twin)
-        apply_rewrites(graph, twin, self.context.library.rewrites())
+        apply_rewrites(graph, twin, self.context.library)
         self.names.name_nodes(graph, twin, region.path)
         for node in graph.nodes:
             node.meta["holds_weights"] = op_of(node).opaque and _holds_weights(node, twin)

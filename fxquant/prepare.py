@@ -201,14 +201,19 @@ def usable(model: Any) -> nn.Module:
             raise ModelError(
                 f"{path} is a lazy layer without weights yet. Call the model once first."
             )
-        if hasattr(module, "weight_fake_quant") or "quantized" in type(module).__module__.split(
-            "."
-        ):
-            if not isinstance(module, nn.Sequential) and "Functional" not in type(module).__name__:
-                raise ModelError(f"{path} is already quantized by torch.ao. Pass the float model.")
+        if _is_quantized_by_torch(module):
+            raise ModelError(f"{path} is already quantized by torch.ao. Pass the float model.")
     if hasattr(model, STORE):
         raise ModelError(f"The model has an attribute '{STORE}', which fxquant needs. Rename it.")
     return model
+
+
+def _is_quantized_by_torch(module: nn.Module) -> bool:
+    home = type(module).__module__
+    is_integer = home.startswith("torch.ao.") and ".quantized." in home
+    return hasattr(module, "weight_fake_quant") or (
+        is_integer and "FloatFunctional" not in type(module).__name__
+    )
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

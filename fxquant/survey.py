@@ -23,7 +23,7 @@ from fxquant.plan.context import Context
 from fxquant.plan.data import Fact
 from fxquant.runtime.interception import PythonCall
 from fxquant.runtime.program import Program
-from fxquant.runtime.region import RAN_PYTHON, Region, Variant
+from fxquant.runtime.region import Region, Variant
 from fxquant.trace import primitives
 from fxquant.trace.guards import Guards
 from fxquant.trace.tracer import Knowledge
@@ -55,8 +55,8 @@ def take_survey(
         region.__class__ = _CountedRegion
     with randomness.kept(), torch.no_grad(), surveyor.counter:
         example.feed(sandbox)
-    survey.called = [path for path, region in store.regions.items() if region.runs]
-    survey.ran_python = {path for path, region in store.regions.items() if region.runs & RAN_PYTHON}
+    survey.called = [path for path, region in store.regions.items() if region.has_run]
+    survey.ran_python = {path for path, region in store.regions.items() if region.ran_python}
     survey.direct_weights = {path: w.layout for path, w in store.weights.items() if w.is_read}
     return survey
 

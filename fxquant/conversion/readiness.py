@@ -2,7 +2,7 @@
 
 from fxquant.errors import NotCalibratedError
 from fxquant.layers.quantizer import Quantizer
-from fxquant.runtime.region import RAN_GRAPH, RAN_PYTHON, Region, Variant
+from fxquant.runtime.region import Region, Variant
 from fxquant.runtime.store import Store
 
 
@@ -17,7 +17,7 @@ def keep_calibrated_graphs(store: Store) -> list[str]:
         if not graphs:
             continue
         needed.update(graphs[0].quantizers)
-        is_needed = region.runs & RAN_GRAPH or (not region.path and not region.runs & RAN_PYTHON)
+        is_needed = region.ran_graph or (not region.path and not region.ran_python)
         if not ready and is_needed:
             missing.update(dict.fromkeys(_unseen(graphs[0], store)))
         elif not ready and region.path and not _has_run_inside(region):
@@ -35,7 +35,7 @@ def keep_calibrated_graphs(store: Store) -> list[str]:
 
 
 def _build_for_eval(region: Region) -> None:
-    is_used = region.was_built or region.variants or region.runs & RAN_GRAPH
+    is_used = region.was_built or region.variants or region.ran_graph
     region.variants = [variant for variant in region.variants if variant.guards.fit_model()]
     is_usual = region.signature.usual_answer if is_used else None
     if is_usual and not region.refusal and region.builder is not None:
@@ -51,4 +51,4 @@ def _unseen(variant: Variant, store: Store) -> list[str]:
 def _has_run_inside(region: Region) -> bool:
     """Python code may have gone past the module, to its layers or their weights."""
     inner = (r for path, r in region.store.regions.items() if path.startswith(f"{region.path}."))
-    return any(weight.is_read for weight in region.weights) or any(r.runs for r in inner)
+    return any(weight.is_read for weight in region.weights) or any(r.has_run for r in inner)

@@ -98,9 +98,9 @@ def _widenings(widths: list[int], noises: list[Any]) -> list[tuple[str, Any]]:
             math.inf,
         )
         for index, level in enumerate(levels):
-            cost = layer.weights * (bits[index + 1] - bits[index])
-            reward = min(
-                reward, (power[index] - power[index + 1]) / cost
-            )  # so a layer's steps stay in order
+            # A step may be worth taking only for the sake of the next. They stay in order.
+            ends = range(index + 1, len(bits))
+            gains = ((power[index] - power[end]) / (bits[end] - bits[index]) for end in ends)
+            reward = min(reward, max(gains) / layer.weights)
             ranked.append((-reward, index, glob.escape(layer.name), level))
     return [(name, level) for _, _, name, level in sorted(ranked, key=lambda step: step[:3])]

@@ -1,6 +1,5 @@
 """Applies rewrite patterns to a graph until none matches."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from torch import fx, nn
@@ -10,6 +9,7 @@ from fxquant.match import template
 from fxquant.match.equivalence import call_replacement, check_equivalent
 from fxquant.match.matcher import Match, captured_layer, find
 from fxquant.match.patterns import Rewrite
+from fxquant.match.registry import Library
 from fxquant.normalize import normalize
 from fxquant.normalize.op import NOT_FLOAT, op_of
 from fxquant.trace.sorts import Sort
@@ -17,10 +17,23 @@ from fxquant.trace.sorts import Sort
 _MAX_ROUNDS = 20
 
 
-def apply_rewrites(graph: fx.Graph, module: nn.Module, tiers: Sequence[Sequence[Rewrite]]) -> None:
+def apply_rewrites(graph: fx.Graph, module: nn.Module, library: Library) -> None:
     recent: list[str] = []
+    tiers = library.rewrites()
+    # A user's fusion must find the ops that it was written for, not a built-in rewrite of them.
+    claimed = {
+        node
+        for match in find(graph, module, library.fusions()[:-1]).matches
+        for node in match.nodes
+    }
+
+    def veto(match: Match) -> str | None:
+        if match.pattern in tiers[-1] and not claimed.isdisjoint(match.nodes):
+            return "a fusion takes these ops"
+        return _obstacle(match, module)
+
     for _ in range(_MAX_ROUNDS):
-        matches = find(graph, module, tiers, lambda match: _obstacle(match, module)).matches
+        matches = find(graph, module, tiers, veto).matches
         if not matches:
             return
         replaced: dict[fx.Node, fx.Node] = {}

@@ -48,9 +48,9 @@ def _is_constant(node: fx.Node, module: nn.Module) -> bool:
     if node.op == "get_attr":
         path, _, name = str(node.target).rpartition(".")
         owner = fetch(module, path)
-        is_plain = name in vars(owner)
-        reassigned = name in bytecode.assigned_attributes(type(owner)) or has_hooks(owner)
-        return not (is_plain and reassigned)
+        return name not in vars(owner) or not (
+            has_hooks(owner) or name in bytecode.assigned_attributes(owner)
+        )
     if node.op == "call_module":
         return isinstance(fetch(module, str(node.target)), ParametrizationList)
     if node.target is primitives.assign or _RANDOM.search(op.kind):

@@ -147,6 +147,9 @@ class _Collector:
             reason = "used by Python code: example_inputs would show in which op"
         row = Row(weight.name, layout.kind if layout else "weight", "quantized", None, reason)
         row.inputs, row.integer_kernel = [caller] if caller else [], is_integer
+        if is_integer and layout:
+            ends = ["input"] + ["output"] * (not self.store.integer_kinds[layout.kind])
+            row.quantizers = [f"{weight.name}.{end}" for end in ends]
         row.weight, row.weight_bits = weight.path, weight.format.bits
         row.weight_count = weight.tensor().numel()  # type: ignore[union-attr]
         row.macs = self.survey.weight_macs[weight.path] if self.survey else None

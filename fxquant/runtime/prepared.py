@@ -146,7 +146,7 @@ class Root(Mixin):
         if store is not None:  # a bare copy has none
             store.train(mode)
             if store.switches.norms_frozen:
-                toggles.freeze_batch_norm(store)
+                store.set_norm_modes()
         return self
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import linecache
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -18,16 +19,23 @@ class _Reference:
 
 
 @dataclass(frozen=True)
-class _TorchOp:
-    """``torch.ops`` entries cannot be pickled."""
+class _ByName:
+    """Something of torch's that pickle cannot find by itself."""
 
     path: str
 
+    @classmethod
+    def if_needed(cls, target: Any) -> Any:
+        if isinstance(target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
+            return cls(f"ops.{target}")
+        name = getattr(target, "__name__", "")
+        for home in ("nn.functional.", "functional.", ""):
+            if name and getattr(cls(home[:-1]).resolve(), name, None) is target:
+                return cls(home + name)
+        return target
+
     def resolve(self) -> Any:
-        found: Any = torch.ops
-        for part in self.path.split("."):
-            found = getattr(found, part)
-        return found
+        return operator.attrgetter(self.path)(torch) if self.path else torch
 
 
 class Program:
@@ -51,9 +59,7 @@ class Program:
         index = {node: _Reference(i) for i, node in enumerate(self.graph.nodes)}
         records = []
         for node in self.graph.nodes:
-            target: Any = node.target
-            if isinstance(target, torch._ops.OpOverloadPacket | torch._ops.OpOverload):
-                target = _TorchOp(str(target))
+            target = _ByName.if_needed(node.target)
             meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), index.__getitem__)
             records.append((node.op, target, args, kwargs, node.name, meta))
@@ -65,7 +71,7 @@ class Program:
             args, kwargs = fx.node.map_aggregate(
                 (args, kwargs), lambda v: nodes[v.index] if isinstance(v, _Reference) else v
             )
-            target = target.resolve() if isinstance(target, _TorchOp) else target
+            target = target.resolve() if isinstance(target, _ByName) else target
             nodes.append(self.graph.create_node(op, target, args, kwargs, name))
             nodes[-1].meta.update(meta)
         self.compile()

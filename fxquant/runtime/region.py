@@ -3,6 +3,7 @@
 import inspect
 import warnings
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any, Protocol
 
 from torch import nn
@@ -19,7 +20,6 @@ from fxquant.trace.guards import Guards
 from fxquant.trace.recorder import Refusal
 from fxquant.trace.signature import Signature
 
-RAN_GRAPH, RAN_PYTHON = 1, 2
 EXTRA_ARGUMENTS = Refusal("takes its arguments through *args or **kwargs")
 
 
@@ -42,15 +42,21 @@ class Builder(Protocol):
 class Region(Attachment):
     """Every module that holds weights has one, since Python code may call any of them."""
 
+    __name__ = "forward"
+
     def __init__(self, module: nn.Module, path: str, store: Store, builder: Builder | None) -> None:
         self.module, self.path, self.store, self.builder = module, path, store, builder
         self.own_forward = vars(module).get("forward")  # if the user has patched the instance
         self.variants: list[Variant] = []
         self.refusal: Refusal | None = None  # why it is always Python
-        self.runs = 0  # RAN_GRAPH | RAN_PYTHON, while quantization was on
+        self.ran_graph = self.ran_python = False  # while quantization was on
         self.was_built = False  # it had graphs, which conversion has dropped
         self._signature: Signature | None = None
         self._weights: list[Weight] | None = None
+
+    @property
+    def has_run(self) -> bool:
+        return self.ran_graph or self.ran_python
 
     def detached(self) -> Any:
         return self.own_forward or type(self.module).forward.__get__(self.module)
@@ -58,6 +64,11 @@ class Region(Attachment):
     @property
     def __signature__(self) -> inspect.Signature:
         return inspect.signature(self.detached())
+
+    @property
+    def __code__(self) -> CodeType:
+        """Torch's compiler and exporter take a forward for a function."""
+        return self.detached().__code__
 
     @property
     def signature(self) -> Signature:
@@ -82,14 +93,13 @@ class Region(Attachment):
         variant = None if arguments is None else self._variant_for(arguments)
         is_active = self.store.switches.is_active
         if variant is not None and variant.program is not None and arguments is not None:
-            if is_active and not self.runs & RAN_GRAPH:
-                self.runs |= RAN_GRAPH
+            if is_active:
+                self.ran_graph = True
             values = [arguments[name] for name in self.signature.names]
             return run_unintercepted(variant.program.run, self.module, *values)
         if not is_active:
             return self.detached()(*args, **kwargs)
-        if not self.runs & RAN_PYTHON:
-            self.runs |= RAN_PYTHON
+        self.ran_python = True
         with intercepting(self.store, self.weights):
             return self.detached()(*args, **kwargs)
 

@@ -84,6 +84,11 @@ class Store(nn.Module, Attachment):
     def all_of(self, cls: type[M]) -> Iterator[M]:
         return (module for module in self._modules.values() if isinstance(module, cls))
 
+    def set_norm_modes(self) -> None:
+        for norm in self.regions[""].module.modules():
+            if isinstance(norm, nn.modules.batchnorm._BatchNorm):
+                norm.training = self.training and not self.switches.norms_frozen
+
     def header(self) -> dict[str, Any]:
         return header.describe(self.target, self.config, self.is_converted)
 
@@ -91,7 +96,7 @@ class Store(nn.Module, Attachment):
         """The switches, and what runs have shown of the Python forwards. A tensor suits any format."""
         switches = self.switches
         flags = [switches.quantizing, switches.observing, switches.norms_frozen]
-        runs = [region.runs for region in self.regions.values()]
+        runs = [region.ran_graph + 2 * region.ran_python for region in self.regions.values()]
         uses = [code for weight in self.weights.values() for code in weight.use_codes()]
         return header.pack(self.header(), [*flags, *runs, *uses])
 
@@ -99,7 +104,9 @@ class Store(nn.Module, Attachment):
         values = iter(header.unpack(state)[1])
         for name in ("quantizing", "observing", "norms_frozen"):
             setattr(self.switches, name, bool(next(values)))
+        if self.switches.norms_frozen:
+            self.set_norm_modes()
         for region in self.regions.values():
-            region.runs = next(values)
+            region.ran_python, region.ran_graph = map(bool, divmod(next(values), 2))
         for weight in self.weights.values():
             weight.read_use_codes(values)

@@ -43,9 +43,7 @@ def _switch(module: nn.Module, name: str, value: bool) -> None:
 def _set_norms(module: nn.Module, frozen: bool) -> None:
     if isinstance(module, Store):
         module.switches.norms_frozen = frozen
-        for norm in module.regions[""].module.modules():
-            if isinstance(norm, nn.modules.batchnorm._BatchNorm):
-                norm.training = module.training and not frozen
+        module.set_norm_modes()
 
 
 _TORCH_AO = {

@@ -34,7 +34,7 @@ class Attributes:
         """Code that the trace did not run may have changed what is read from here on."""
         self._python_ran = True
         for inner in module.modules():
-            self._python_may_assign |= bytecode.assigned_attributes(type(inner))
+            self._python_may_assign |= bytecode.assigned_attributes(inner)
 
     def get(self, module: nn.Module, path: str, name: str, value: Any) -> Any:
         """Called with each value found in the module's own tables."""
@@ -83,7 +83,7 @@ class Attributes:
         return proxy if is_registered else Traced(self._recorder, proxy._node)
 
     def _may_have_changed(self, module: nn.Module, name: str, value: Any) -> bool:
-        if name in self._python_may_assign or name in bytecode.assigned_attributes(type(module)):
+        if name in self._python_may_assign:
             return name != "training"
         return isinstance(value, _MUTABLE) and (not value or "<tensor>" in str(snapshot(value)))
 

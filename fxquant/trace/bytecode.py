@@ -2,9 +2,11 @@
 
 import dis
 import functools
+import inspect
 from collections import defaultdict
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
+from typing import Any
 
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 _CONSTRUCTORS = {"__init__", "__post_init__", "__new__", "__setattr__", "__setitem__"}
@@ -135,22 +137,40 @@ def catches_exceptions(code: CodeType) -> bool:
     )
 
 
+def assigned_attributes(module: Any) -> set[str]:
+    """The attribute names that a call of the module, with its hooks, may assign."""
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    names = set(_assigned_from(type(module), "forward"))
+    for hook in hooks:
+        function = getattr(hook, "func", hook)  # of a partial
+        if hasattr(function, "__self__"):
+            names |= _assigned_from(type(function.__self__), function.__name__)
+        elif code := getattr(function, "__code__", None):
+            names.update(step.argval for step in instructions(code) if step.opname == "STORE_ATTR")
+        else:
+            names |= _assigned_from(type(function), "__call__")
+    return names
+
+
 @functools.lru_cache(maxsize=1024)
-def assigned_attributes(cls: type) -> frozenset[str]:
-    """The attribute names that a user's class assigns after construction."""
-    names: set[str] = set()
-    codes = [
-        method.__code__
-        for base in cls.__mro__
-        if not base.__module__.startswith("torch.")
-        for method in vars(base).values()
-        if hasattr(method, "__code__")
-    ]
-    while codes:
-        code = codes.pop()
-        codes += [const for const in code.co_consts if isinstance(const, CodeType)]
-        if code.co_name != "__init__":
-            names.update(s.argval for s in instructions(code) if s.opname == "STORE_ATTR")
+def _assigned_from(cls: Any, entry: str) -> frozenset[str]:
+    """By one method of a user's class, and by the methods that it calls."""
+    bases = [vars(base) for base in cls.__mro__ if not base.__module__.startswith("torch.")]
+    names, reached, pending = set[str](), {entry}, list[Any]([entry])
+    while pending:
+        item = pending.pop()
+        if isinstance(item, str):
+            methods = (
+                inspect.unwrap(base[item]) for base in bases if inspect.isfunction(base.get(item))
+            )
+            pending += [method.__code__ for method in methods if hasattr(method, "__code__")]
+        else:
+            names.update(step.argval for step in instructions(item) if step.opname == "STORE_ATTR")
+            pending += [
+                *(c for c in item.co_consts if isinstance(c, CodeType)),
+                *set(item.co_names) - reached,
+            ]
+            reached.update(item.co_names)
     return frozenset(names)
 
 

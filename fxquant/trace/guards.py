@@ -80,10 +80,9 @@ class Guards(Owned):
 
     def fit_model(self) -> bool:
         for module, name, expected in self.attributes:
-            value = module.__dict__.get(name, _ABSENT)
-            if value is _ABSENT or value is not expected:
-                if attribute_snapshot(module, name) != expected:
-                    return False
+            is_same = module.__dict__.get(name, _ABSENT) is expected is not _ABSENT
+            if not is_same and attribute_snapshot(module, name) != expected:
+                return False
         for module, children in self.children:
             if tuple(module._modules.values()) != children:
                 return False

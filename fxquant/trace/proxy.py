@@ -76,7 +76,8 @@ class Traced:
     def _as_number(self) -> NoReturn:
         self._recorder.refuse("needs a size or a tensor's value as a Python number")
 
-    __len__ = __int__ = __index__ = __float__ = _as_number
+    # No __index__: torch asks for it while parsing sizes, before it lets the recorder answer.
+    __len__ = __int__ = __float__ = _as_number
 
     def _as_key(self, *_: Any) -> NoReturn:
         self._recorder.refuse("looks up or prints a value that is known only at run time")

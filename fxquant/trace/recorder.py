@@ -89,6 +89,8 @@ class Recorder(TorchFunctionMode):
         return Traced(self, self.record("get_attr", path, (), {}, sort)._node, known)
 
     def record(self, op: str, target: Any, args: Any, kwargs: Any, sort: Sort) -> Traced:
+        if not torch.is_grad_enabled():
+            self.refuse("turns gradients off")
         node = self.graph.create_node(op, target, self.argument(args), self.argument(kwargs))
         position = source = None
         if frames := user_frames(self.entry_frame):

@@ -1,6 +1,7 @@
 """Traces one forward, and through every child whose forward is faithful to a graph."""
 
 import contextlib
+import re
 import sys
 import threading
 import traceback
@@ -37,6 +38,9 @@ class Knowledge(Owned):
     leaf_types: tuple[type[nn.Module], ...] = ()
     leaf_functions: tuple[Callable[..., Any], ...] = ()
 
+    def count(self) -> int:
+        return len(self.python) + len(self.whole_functions)
+
 
 @dataclass
 class Trace:
@@ -57,16 +61,17 @@ def trace(
     """
     none_arguments: set[str] = set()
     while path not in knowledge.python:
-        known = len(knowledge.python) + len(knowledge.whole_functions)
+        known = knowledge.count()
         attempt = _Attempt(module, path, knowledge, ask)
         try:
-            attempt.run(none_arguments)
+            with torch.enable_grad():
+                attempt.run(none_arguments)
         except IsNone:
             answers = attempt.recorder.answers
             none_arguments |= {q.parameter for q in answers if q.test == "is None" and answers[q]}
             continue
         # A forward that failed has left half its nodes behind.
-        if known == len(knowledge.python) + len(knowledge.whole_functions):
+        if known == knowledge.count():
             return attempt.result(module if guarded is None else guarded)
     return knowledge.python[path]
 
@@ -222,10 +227,10 @@ class _Attempt:
 
         def getattribute(module: nn.Module, name: str) -> Any:
             value = object.__getattribute__(module, name)
-            if name in object.__getattribute__(module, "__dict__"):
-                if (path := seen_path(module)) is not None:
-                    return attributes.get(module, path, name, value)
-            return value
+            path = (
+                seen_path(module) if name in object.__getattribute__(module, "__dict__") else None
+            )
+            return value if path is None else attributes.get(module, path, name, value)
 
         def getattr_(module: nn.Module, name: str) -> Any:
             path = paths.get(id(module))
@@ -268,4 +273,6 @@ def _refusal_from(error: Exception) -> Refusal:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if author(frame.filename) is Author.USER]
     source = f"{own[-1].filename}:{own[-1].lineno}" if own else None
+    if isinstance(error, TypeError) and re.search("integer|indices|__index__", str(error)):
+        return Refusal("needs a size or a tensor's value as a Python number", source)
     return Refusal(f"cannot run on symbolic values ({first_line(error)})", source)

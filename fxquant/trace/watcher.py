@@ -1,6 +1,7 @@
 """Follows the user's frames while tracing, for what happens behind the proxies' backs."""
 
 import builtins
+import gc
 import math
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import FunctionCtx
 from torch.fx import _symbolic_trace
 
 from fxquant.trace import bytecode
@@ -21,7 +23,6 @@ from fxquant.trace.sorts import Sort
 
 # Torch code whose effect a graph would lose, by file and function.
 _LOST_EFFECTS = {
-    ("function.py", "apply"): "calls a custom autograd function",
     ("_contextlib.py", "decorate_context"): "runs under no_grad or a like decorator",
     ("autocast_mode.py", "decorate_autocast"): "runs under autocast",
     ("_compile.py", "inner"): "uses activation checkpointing, or opts out of compilation",
@@ -52,7 +53,9 @@ class Watcher:
         recorder.on_unknown = self._check_unnamed_value
 
     def __enter__(self) -> None:
-        self._previous = sys.gettrace()
+        # A collection would run other people's finalizers, which look like the forward's code.
+        self._previous, self._was_collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()
         self.resume()
 
     def resume(self) -> None:
@@ -61,6 +64,8 @@ class Watcher:
 
     def __exit__(self, *_: object) -> None:
         sys.settrace(self._previous)
+        if self._was_collecting:
+            gc.enable()
         for scope, name, original in reversed(self._shadowed):
             if original is _UNSET:
                 del scope[name]
@@ -70,12 +75,16 @@ class Watcher:
     def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         code = frame.f_code
         who = author(code.co_filename)
-        if who is Author.LIBRARY or code.co_name == "<module>":
+        if who is Author.LIBRARY or code.co_name in ("<module>", "__del__"):
             return None
         if who is Author.TORCH and code.co_name != "is_tensor":
             if reason := _LOST_EFFECTS.get((os.path.basename(code.co_filename), code.co_name)):
                 self._recorder.refuse(reason)
             return None
+        if code.co_name in ("forward", "setup_context") and any(
+            isinstance(value, FunctionCtx) for value in frame.f_locals.values()
+        ):
+            self._recorder.refuse("calls a custom autograd function")
         if who is Author.USER and bytecode.catches_exceptions(code):
             self._recorder.refuse("catches exceptions")
         if code not in self._seen:
@@ -105,9 +114,10 @@ class Watcher:
         if not test.is_plain_none_test:
             if any(sort_of(v) is Sort.UNKNOWN or v is value for v in _proxies_in(value)):
                 self._recorder.refuse("tests the identity or type of a run-time value")
-        elif type(value) is Traced and sort_of(value) is Sort.UNKNOWN:
-            if self._ask_of_argument(value, "is None"):
-                raise IsNone
+            return
+        is_unknown = type(value) is Traced and sort_of(value) is Sort.UNKNOWN
+        if is_unknown and self._ask_of_argument(value, "is None"):
+            raise IsNone
 
     def _check_unnamed_value(self) -> None:
         for frame in user_frames(self._recorder.entry_frame)[:1]:

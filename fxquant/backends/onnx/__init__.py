@@ -56,6 +56,7 @@ def build(model: nn.Module, example: Arguments, options: ExportOptions) -> ir.Mo
     program = capture.capture(model, example, axes)
     try:
         with capture.quiet():
+            program = translation.with_plain_attention(program)
             exported = torch.onnx.export(
                 program,
                 input_names=capture.input_names(model, example),

@@ -40,3 +40,12 @@ TABLE: dict[Any, Callable[..., Any]] = {
     torch.ops.fxquant.requantize.default: _requantize,
     torch.ops.fxquant.dequantize.default: _dequantize,
 }
+
+
+def with_plain_attention(program: Any) -> Any:
+    """The exporter translates attention on four axes only. Any other is spelled out."""
+    attention = torch.ops.aten.scaled_dot_product_attention.default
+    calls = program.graph.find_nodes(op="call_function", target=attention)
+    if all(call.meta["val"].dim() == 4 for call in calls):
+        return program
+    return program.run_decompositions({attention: attention.decompose})

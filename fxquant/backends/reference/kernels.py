@@ -188,6 +188,13 @@ def _layer(document: Document, call: Call, grid: Grid | None, name: str) -> Any:
         coarse = bias_step(bias, weight.scale, x.grid.scale, bits)
         assert coarse is not None
         shift = torch.log2(coarse / step).round().int().expand(len(bias))
+        if shift.any():
+            warnings.warn(
+                f"The bias of {layer.name} overflows {bits} bits at the accumulator's scale, so it is stored "
+                f"shifted by up to {int(shift.max())} bits, as training simulated. The hardware must apply bias_shift.",
+                OverflowWarning,
+                stacklevel=2,
+            )
         dtype = torch.int8 if bits <= 8 else torch.int16 if bits <= 16 else torch.int32
         fields |= {"bias": (bias.double() / coarse).round().to(dtype), "bias_shift": shift}
         bound = bound + (fields["bias"].long().abs() << shift)

@@ -1,0 +1,27 @@
+"""Whole networks agree with their simulation, on every runtime."""
+
+import pytest
+import torch
+from support import zoo
+from support.checks import calibrated, sqnr
+
+import fxquant
+from fxquant.values import tensors_in
+
+
+def joined(value):
+    return torch.cat([tensor.flatten() for tensor in tensors_in(value)])
+
+
+@pytest.mark.parametrize("name", ["lite_segmenter", "tiny_yolo", "nested_u", "lenet", "vit"])
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "xnnpack", "x86", "reference"])
+@torch.no_grad()
+def test_the_runtime_is_as_close_to_float_as_the_simulation(target, name):
+    pytest.importorskip({"openvino": "openvino", "xnnpack": "executorch"}.get(target, "torch"))
+    model, x = zoo.build(name)
+    converted = fxquant.convert(calibrated(model, x, target=target))
+    output = fxquant.lower(converted, x)(x)
+    assert type(output) is type(model(x))
+    exact, simulated, deployed = joined(model(x)), joined(converted(x)), joined(output)
+    assert sqnr(exact, deployed) > sqnr(exact, simulated) - 3
+    assert sqnr(simulated, deployed) > sqnr(exact, simulated) - 3

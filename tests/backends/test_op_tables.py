@@ -1,0 +1,178 @@
+"""Each claim of each target's table, against the real runtime."""
+
+import json
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.checks import Net, calibrated, rows, run_onnx
+from torch import nn
+
+import fxquant
+from fxquant import targets
+
+WIDTH = 8
+FUNCTIONS = {
+    "relu": F.relu,
+    "clamp": F.relu6,
+    "leaky_relu": F.leaky_relu,
+    "sigmoid": torch.sigmoid,
+    "hardsigmoid": F.hardsigmoid,
+    "hardswish": F.hardswish,
+    "silu": F.silu,
+    "global_avg_pool": lambda x: F.adaptive_avg_pool2d(x, 1),
+    "avg_pool": lambda x: F.avg_pool2d(x, 3, 2, 1),
+    "max_pool": lambda x: F.max_pool2d(x, 3, 2, 1),
+    "interpolate": lambda x: F.interpolate(x, scale_factor=2.0),
+    "pad": lambda x: F.pad(x, (1, 2, 0, 1)),
+}
+PAIRS = {
+    "add": torch.add,
+    "mul": torch.mul,
+    "matmul": torch.matmul,
+    "cat": lambda a, b: torch.cat([a, b], 2),
+}
+
+
+def claims():
+    for target in map(fxquant.Target.named, targets.builtin_names()):
+        for kind, entry in target.ops.items():
+            is_variant = target.name == "onnxruntime_vnni" and not kind.startswith(
+                ("conv", "linear")
+            )
+            if entry.support != "float" and kind != "embedding" and not is_variant:
+                yield from ((target.name, kind, after) for after in ("", *entry.after))
+
+
+def copier(gain):
+    """A convolution that only scales, so that an op's own error shows undisturbed."""
+    conv = nn.Conv2d(WIDTH, WIDTH, 1, bias=False)
+    conv.weight.data = gain * torch.eye(WIDTH).view(WIDTH, WIDTH, 1, 1)
+    return conv
+
+
+def model_of(kind, after):
+    def finish(y, x):
+        for name in filter(None, after.split("+")):
+            y = y + x if name == "add" else FUNCTIONS[name](y)
+        return y
+
+    if kind == "linear":
+        return Net(lambda m, x: finish(m.op(x), x), op=nn.Linear(WIDTH, WIDTH)), (32, WIDTH)
+    if kind.startswith("conv"):
+        rank, is_transposed = int(kind[-2]), "transpose" in kind
+        layer = getattr(nn, f"Conv{'Transpose' * is_transposed}{rank}d")(
+            WIDTH, WIDTH, 3, 1 + is_transposed, 1
+        )
+        return Net(lambda m, x: finish(m.op(x), x), op=layer), (2, WIDTH, *[6] * rank)
+
+    def body(m, x):
+        y = m.first(x)
+        if kind in PAIRS:
+            y = PAIRS[kind](y, m.second(x))
+        else:  # on its own, a ReLU would join the convolution
+            y = FUNCTIONS[kind](y.transpose(2, 3) if kind == "relu" else y)
+        return m.last(finish(y, x))
+
+    layers = {"first": copier(1.0), "second": copier(0.6), "last": copier(1.0)}
+    layers["second"].weight.data = layers["second"].weight.data.flip(0)
+    return Net(body, **layers), (2, WIDTH, 6, 6)
+
+
+def skip_unless_installed(target):
+    pytest.importorskip({"openvino": "openvino", "xnnpack": "executorch"}.get(target, "torch"))
+
+
+@pytest.mark.parametrize(("target", "kind", "after"), list(claims()))
+@torch.no_grad()
+def test_op_runs_in_integers_within_one_step(target, kind, after, tmp_path):
+    skip_unless_installed(target)
+    model, shape = model_of(kind, after)
+    x = 3 * torch.randn(shape)
+    prepared = calibrated(model, x, example=True, method="minmax", target=target)
+    assert all(row["status"] != "float" for row in rows(prepared).values())
+    converted = fxquant.convert(prepared)
+    simulated = converted(x)
+    deployed = RUNNERS[fxquant.Target.named(target).runtime](converted, x, tmp_path, kind)
+    step = (simulated.max().clamp_min(0) - simulated.min().clamp_max(0)) / 255
+    assert (deployed - simulated).abs().max() <= 1.05 * step
+
+
+def on_onnxruntime(converted, x, folder, kind):
+    from fxquant.backends.onnx.session import kernels_saturate
+
+    if converted.fxquant.target.weight_limit > 64 and kernels_saturate():
+        with pytest.raises(fxquant.ExportError, match="saturate"):
+            fxquant.lower(converted, x)
+        pytest.skip("this CPU has no VNNI")
+    fxquant.export(converted, folder / "m.onnx", x)
+    (output,), ops = run_onnx(folder / "m.onnx", x)
+    # Nothing leaves the integers on the way, except for the float result of a matmul.
+    assert (
+        ops.count("QuantizeLinear") == 1 + (kind == "matmul") and ops.count("DequantizeLinear") <= 1
+    )
+    assert not {"Conv", "FusedConv", "ConvTranspose", "Gemm", "MatMul"} & set(ops)
+    return output
+
+
+def on_openvino(converted, x, folder, kind):
+    from fxquant.backends import openvino
+
+    fxquant.export(converted, folder / "m.xml", x)
+    compiled = openvino.compiled(folder / "m.xml")
+    infos = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
+    layers = [i for i in infos if i["layerType"].astype(str) in ("Convolution", "FullyConnected")]
+    assert layers and {info["runtimePrecision"].astype(str) for info in layers} <= {"u8", "i8"}
+    return openvino.runner(compiled)([x])[0]
+
+
+def on_xnnpack(converted, x, folder, kind):
+    from executorch.backends.xnnpack.serialization import xnnpack_graph_serialize as serializer
+
+    from fxquant.backends import xnnpack
+
+    graphs, convert_to_flatbuffer = [], serializer.convert_to_flatbuffer
+    with pytest.MonkeyPatch.context() as patch:  # only to see what the delegate is given
+        patch.setattr(
+            serializer,
+            "convert_to_flatbuffer",
+            lambda g: graphs.append(g) or convert_to_flatbuffer(g),
+        )
+        fxquant.export(converted, folder / "m.pte", x)
+    kernels = [
+        (g, node.xnode_union)
+        for g in graphs
+        for node in g.xnodes
+        if hasattr(node.xnode_union, "filter_id")
+    ]
+    assert kernels
+    for graph, kernel in kernels:
+        for value in (graph.xvalues[kernel.input1_id], graph.xvalues[kernel.filter_id]):
+            assert "int8" in value.xvalue_union.tensor_value.datatype.name
+    return xnnpack.runner((folder / "m.pte").read_bytes())([x])[0]
+
+
+def on_x86(converted, x, folder, kind):
+    lowered = fxquant.lower(converted, x)
+    with torch.profiler.profile() as profile:
+        output = lowered(x)
+    names = {event.name for event in profile.events()}
+    assert any(name.startswith(("onednn::qconv", "onednn::qlinear")) for name in names)
+    assert not names & {"aten::convolution", "aten::linear"}
+    return output
+
+
+def on_reference(converted, x, folder, kind):
+    fxquant.export(converted, folder / "m.json", x)
+    ops = [node["op"] for node in json.loads((folder / "m.json").read_text())["nodes"]]
+    assert "layer" in ops and "float" not in ops and ops.count("quantize") == 1
+    return fxquant.lower(converted, x)(x)
+
+
+RUNNERS = {
+    "onnxruntime": on_onnxruntime,
+    "openvino": on_openvino,
+    "xnnpack": on_xnnpack,
+    "x86": on_x86,
+    "reference": on_reference,
+}

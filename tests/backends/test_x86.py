@@ -1,0 +1,26 @@
+import copy
+import itertools
+
+import torch
+import torch.nn.functional as F
+from support import traps
+from support.checks import calibrated, sqnr
+
+import fxquant
+from fxquant.backends.x86 import kernels
+
+
+def test_our_max_pool_is_torchs():
+    codes = torch.randint(256, (2, 3, 9, 10), dtype=torch.uint8)
+    for options in itertools.product([2, (3, 2)], [None, 1, 3], [0, 1], [1, 2], [False, True]):
+        wanted = F.max_pool2d(codes.float(), *options).clamp_min(0)
+        assert torch.equal(kernels.max_pool(codes, *options).float(), wanted)
+
+
+@torch.no_grad()
+def test_every_trap_lowers_with_its_python_forwards():
+    for case in traps.CASES:
+        calls = [case.inputs(variant) for variant in range(3)]
+        converted = fxquant.convert(calibrated(case.build(), *calls, target="fbgemm"))
+        lowered = copy.deepcopy(fxquant.lower(converted, calls[0]))
+        assert min(sqnr(converted(*args), lowered(*args)) for args in calls) > 30, case.name
