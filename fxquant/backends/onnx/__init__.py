@@ -76,6 +76,7 @@ def build(model: nn.Module, example: Arguments, options: ExportOptions) -> ir.Mo
     if not is_for_openvino:  # which fuses the plain form best
         kernels.choose_integer_ops(graph)
         movement.move_integers(graph)
+        kernels.round_up_channels(graph)
         kernels.quantize_biases(graph)
     kernels.pack_narrow_weights(graph)
     _tidy(exported.model, axes)

@@ -13,6 +13,7 @@ from fxquant.errors import ExportError
 from fxquant.runtime import header
 from fxquant.runtime.prepared import store_of
 from fxquant.runtime.program import Program
+from fxquant.trace.guards import Guards
 from fxquant.values import Arguments
 
 
@@ -40,6 +41,8 @@ def lower_in_process(model: nn.Module) -> nn.Module:
         for variant in region.variants:
             if variant.program is not None:
                 variant.program = Program(lower_graph(variant.program.graph, region.module, store))
+            # As in any other runtime, what is lowered no longer follows the model's attributes.
+            variant.guards = Guards(variant.guards.answers)
     for weight in store.weights.values():
         if (layer := store.find("direct", weight.name)) is not None and can_run(layer):
             layer.__class__ = DirectLayer

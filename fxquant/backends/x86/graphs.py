@@ -28,9 +28,11 @@ class _Lowering:
         self.module, self.store, self.graph = module, store, fx.Graph()
         self.floats: dict[fx.Node, fx.Node] = {}
         self.codes: dict[fx.Node, tuple[fx.Node, Codes]] = {}
+        self.chains: dict[fx.Node, list[fx.Node]] = {}  # by their last node
+        self.finished: set[fx.Node] = set()  # the first nodes of those that are lowered
 
     def run(self, graph: fx.Graph) -> fx.Graph:
-        chains = {}
+        chains = self.chains
         for node in graph.nodes:
             if chain := self._chain_from(node):
                 chains[chain[-1]] = chain
@@ -93,12 +95,17 @@ class _Lowering:
     def _lower_chain(self, chain: list[fx.Node]) -> None:
         first, last = chain[0], chain[-1]
         source, activation, summand = self._as_codes(first.args[0]), "none", None
+        owns_summand = False
         if len(chain) == 3 and chain[1].meta["kind"] == "add":
-            summand = self._as_codes(next(v for v in chain[1].all_input_nodes if v is not first))
+            skip = next(value for value in chain[1].all_input_nodes if value is not first)
+            summand = self._as_codes(skip)
+            owns_summand = self._is_last_read(skip, chain[1]) and summand[0] is not source[0]
         elif len(chain) == 3:
             activation = _ACTIVATIONS[chain[1].meta["kind"]]
         result = self._grid_of(last)
-        kernel = Kernel(self._callee(first), source[1], result, activation, summand and summand[1])
+        kernel = Kernel(
+            self._callee(first), source[1], result, activation, summand and summand[1], owns_summand
+        )
         attribute = self.store.provide(
             "kernel", self._callee(first).name, lambda: kernel, id(kernel)
         )
@@ -107,10 +114,16 @@ class _Lowering:
         new = self.graph.create_node(
             "call_module", f"{STORE}.{attribute}", args, options, attribute
         )
+        self.finished.add(first)
         if result is None:
             self.floats[last] = new
         else:
             self._set_codes(last, new, result)
+
+    def _is_last_read(self, node: fx.Node, reader: fx.Node) -> bool:
+        """Whether codes come straight from a kernel, and only finished kernels have read them."""
+        others = (user for user in node.users if user is not reader)
+        return node in self.chains and all(user in self.finished for user in others)
 
     def _lower(self, node: fx.Node) -> None:
         callee, kind, source = (

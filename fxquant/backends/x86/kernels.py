@@ -1,6 +1,5 @@
 """Modules that compute on uint8 codes."""
 
-import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -51,10 +50,34 @@ def max_pool(
         length, span = codes.shape[axis], gap * (size - 1) + 1
         count = (length + 2 * margin - span + (step - 1) * ceil_mode) // step + 1
         count -= ceil_mode and (count - 1) * step >= length + margin
-        if (after := max((count - 1) * step + span - length - margin, 0)) or margin:
-            codes = F.pad(codes, (0, 0) * (-1 - axis) + (margin, after))
-        taps = codes.unfold(axis, span, step).narrow(axis - 1, 0, count)[..., ::gap].unbind(-1)
-        codes = functools.reduce(torch.maximum, taps)
+        offsets = [tap * gap - margin for tap in range(size)]
+        # Each tap covers the outputs for which it falls inside; no padded copy is made.
+        spans = [
+            (max(0, -(o // step)), min(count, (length - 1 - o) // step + 1), o) for o in offsets
+        ]
+        taps = [
+            (
+                first,
+                codes[
+                    (
+                        ...,
+                        slice(first * step + o, (last - 1) * step + o + 1, step),
+                        *[slice(None)] * (-1 - axis),
+                    )
+                ],
+            )
+            for first, last, o in spans
+            if first < last
+        ]
+        whole = next((tap for _, tap in taps if tap.shape[axis] == count), None)
+        shape = list(codes.shape)
+        shape[axis] = count
+        pooled = codes.new_zeros(shape) if whole is None else whole.clone()
+        for first, tap in taps:
+            if tap is not whole:
+                part = pooled.narrow(axis, first, tap.shape[axis])
+                torch.maximum(part, tap, out=part)
+        codes = pooled
     return codes
 
 
@@ -74,6 +97,7 @@ class Kernel(nn.Module):
         result: Codes | None,  # None for a float result
         activation: str = "none",
         summand: Codes | None = None,
+        owns_summand: bool = False,  # nothing reads it afterwards
     ) -> None:
         super().__init__()
         vars(self)["layer"] = layer
@@ -83,72 +107,70 @@ class Kernel(nn.Module):
             activation,
             summand,
         )
-        self.packed: dict[Any, tuple[Tensor, Tensor, Tensor]] = {}
+        self.owns_summand = owns_summand
+        self.plan: _CallPlan | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "packed": {}}  # oneDNN's packed tensors cannot be copied
+        return {**vars(self), "plan": None}  # oneDNN's packed tensors cannot be copied
 
     def forward(
         self, x: Tensor, summand: Tensor | None = None, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
-        layer: IntegerLayer = vars(self)["layer"]
-        bias = layer.bias if bias is None else bias.detach().float()
-        output = (*(self.result or (1.0, 0)), None if self.result else torch.float32)
-        if layer.layout.kind == "linear":
-            weight = self._weight(None, lambda scale: _OPS.qlinear_prepack(layer.codes, None))
-            return _OPS.qlinear_pointwise(
-                x, *self.source, *weight, bias, *output, self.activation, [], ""
-            )
-        if x.dim() < layer.layout.rank:
-            return self.forward(
-                x[None], None if summand is None else summand[None], bias, **options
-            )[0]
-        x, geometry = self._geometry(x, options)
-        weight = self._weight(
-            (x.shape, str(geometry)),
-            lambda scale: _OPS.qconv_prepack(
-                layer.codes, scale, *self.source, *geometry, list(x.shape)
-            ),
-        )
+        if self.plan is None or self.plan.key != (x.shape, options):
+            self.plan = self._plan_for(x, options)
+        _, margins, adds_channel, weight, own_bias, rest = self.plan
+        bias = own_bias if bias is None else bias.detach().float()
+        if margins is None:
+            return _OPS.qlinear_pointwise(x, *weight, bias, *rest, self.activation, [], "")
+        is_batched = x.dim() == len(margins) // 2 + 2
+        x = x if is_batched else x[None]
+        x = F.pad(x, margins, value=self.source.zero_point) if any(margins) else x
+        if adds_channel:
+            x = torch.stack((*x.unbind(1), x[:, 0]), -1).movedim(-1, 1)
         if summand is None or self.summand is None:
-            return _OPS.qconv_pointwise(
-                x, *self.source, *weight, bias, *geometry, *output, self.activation, [], ""
+            y = _OPS.qconv_pointwise.default(x, *weight, bias, *rest, self.activation, [], "")
+        else:
+            # The kernel overwrites its summand.
+            total = summand if is_batched else summand[None]
+            total = total.to(memory_format=torch.channels_last, copy=not self.owns_summand)
+            y = _OPS.qconv2d_pointwise.binary(
+                x, *weight, total, bias, *rest, *self.summand, "sum", 1.0, self.activation, [], ""
             )
-        total = summand.clone(memory_format=torch.channels_last)  # the kernel overwrites it
-        return _OPS.qconv2d_pointwise.binary(
-            x,
-            *self.source,
-            *weight,
-            total,
-            bias,
-            *geometry,
-            *output,
-            *self.summand,
-            "sum",
-            1.0,
-            self.activation,
-            [],
-            "",
+        return y if is_batched else y[0]
+
+    def _plan_for(self, x: Tensor, options: dict[str, Any]) -> "_CallPlan":
+        layer: IntegerLayer = vars(self)["layer"]
+        scale = layer.scale.expand(len(layer.codes)).contiguous()
+        rest = (*(self.result or (1.0, 0)), None if self.result else torch.float32)
+        adds_channel = (
+            layer.codes.dim() > 2 and layer.codes.shape[1] == 3 and layer.layout.groups == 1
         )
+        if layer.layout.kind == "linear":
+            margins, packed = None, _OPS.qlinear_prepack(layer.codes, None)
+        else:
+            stride, padding, dilation = layer.layout.geometry(options, layer.codes.shape[2:])
+            # The kernel pads both ends alike. Any surplus is padded beforehand.
+            margins = [side for start, end in reversed(padding) for side in (0, end - start)]
+            geometry = stride, [start for start, _ in padding], dilation, layer.layout.groups
+            shape = [1] * (layer.layout.rank - x.dim()) + list(F.pad(x, margins).shape)
+            codes = layer.codes
+            if adds_channel:
+                codes, shape[1] = torch.cat((codes, torch.zeros_like(codes[:, :1])), 1), 4
+            packed = _OPS.qconv_prepack(codes, scale, *self.source, *geometry, shape)
+            rest = (*geometry, *rest)  # type: ignore[assignment]
+        weight = (*self.source, packed, scale, torch.zeros(len(scale), dtype=torch.int64))
+        return _CallPlan((x.shape, options), margins, adds_channel, weight, layer.bias, rest)
 
-    def _weight(self, key: Any, pack: Any) -> tuple[Tensor, Tensor, Tensor]:
-        if key not in self.packed:
-            layer = vars(self)["layer"]
-            scale = layer.scale.expand(len(layer.codes)).contiguous()
-            self.packed = {key: (pack(scale), scale, torch.zeros(len(scale), dtype=torch.int64))}
-        return self.packed[key]
 
-    def _geometry(self, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, tuple[Any, ...]]:
-        layer = vars(self)["layer"]
-        stride, padding, dilation = layer.layout.geometry(options, layer.codes.shape[2:])
-        if any(start != end for start, end in padding):
-            x = F.pad(
-                x,
-                [side for pair in reversed(padding) for side in pair],
-                value=self.source.zero_point,
-            )
-            padding = [(0, 0)] * len(padding)
-        return x, (stride, [start for start, _ in padding], dilation, layer.layout.groups)
+class _CallPlan(NamedTuple):
+    """The arguments that stay the same from call to call."""
+
+    key: Any
+    margins: list[int] | None  # None for a linear layer
+    adds_channel: bool  # the kernel is fastest on fours, so RGB gets one with zero weights
+    weight: tuple[Any, ...]
+    bias: Tensor | None
+    rest: tuple[Any, ...]
 
 
 class DirectLayer(IntegerLayer):
