@@ -56,7 +56,7 @@ class Compiler(Owned):
     def _build_both_modes(self, region: Region) -> list[str]:
         module, known = region.module, -1
         traces: list[tuple[nn.Module, Trace | Refusal]] = []
-        # A forward that one mode keeps in Python is Python in both, or their quantizers would differ.
+        # A forward that one mode keeps in Python is so in both, or their quantizers would differ.
         while known != self.knowledge.count() and not region.refusal:
             traces = []
             for twin in _in_each_mode(module):
@@ -143,7 +143,7 @@ class Compiler(Owned):
         else:
             self._add_with_alternatives(region, region.module, usual)
 
-    @torch._disable_dynamo  # type: ignore[misc]
+    @torch._disable_dynamo
     def build_for_call(self, region: Region, arguments: dict[str, Any]) -> Variant:
         had_graph = any(variant.program for variant in region.variants)
         # An attribute that changes on every step would otherwise pile up graphs.
@@ -157,8 +157,8 @@ class Compiler(Owned):
             )
         if variant.refusal and had_graph and self.context.available is not None:
             warnings.warn(
-                f"The forward of {region.path or 'the model'} runs as Python for this call, unlike in "
-                f"the report: it {variant.refusal.reason}. Its layers are quantized one by one.",
+                f"The forward of {region.path or 'the model'} runs as Python for this call, unlike "
+                f"in the report: it {variant.refusal.reason}. Its layers are quantized one by one.",
                 FallbackWarning,
                 stacklevel=2,
             )

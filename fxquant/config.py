@@ -110,7 +110,10 @@ class Selection:
     def __init__(self, config: Config, model: nn.Module) -> None:
         self.config = config
         self._base = Precision(**{n: getattr(config, n) for n in settings.field_names(Precision)})
-        self._rules = [*config.overrides.items(), *((s, "float") for s in config.keep_float)]
+        self._rules: list[tuple[Selector, Any]] = [
+            *config.overrides.items(),
+            *((s, "float") for s in config.keep_float),
+        ]
         self._paths = {path: type(m) for path, m in model.named_modules(remove_duplicate=False)}
         self._matched = {s: self._modules(s) for s in (*dict(self._rules), *config.keep_python)}
 

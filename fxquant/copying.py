@@ -86,8 +86,8 @@ class _Copier:
         if isinstance(value, types.MethodType):
             return types.MethodType(value.__func__, self.copy(value.__self__))
         if type(value) is functools.partial:
-            parts = map(self.copy, (value.func, *value.args))
-            partial = functools.partial(*parts, **self.copy(value.keywords))
+            function, args = self.copy(value.func), map(self.copy, value.args)
+            partial = functools.partial(function, *args, **self.copy(value.keywords))
             vars(partial).update(vars(value))
             return partial
         if isinstance(value, types.FunctionType):

@@ -1,4 +1,4 @@
-"""Quantization-guided training: the float model trains, with a penalty that draws it to its grid."""
+"""Quantization-guided training: a penalty draws the float model to its grid."""
 
 import dataclasses
 from collections import deque
@@ -98,7 +98,7 @@ class GuidedTraining:
         self._inputs.calls.clear()
 
     def losses(self) -> Penalties:
-        """The squared distance of the weights from their quantized values, and their squared size."""
+        """The squared distance of the weights from their grid, and their squared size."""
         if list(map(id, self._buffers)) != list(map(id, self.model.buffers())):
             self._attach()
         distances, sizes = [], []

@@ -192,12 +192,10 @@ def usable(model: Any) -> nn.Module:
     for path, module in model.named_modules():
         if isinstance(module, Root):
             raise ModelError(
-                f"{path or 'The model'} is already prepared. Use it as it is, or prepare the float model."
+                f"{path or 'The model'} is already prepared. Use it as it is, or prepare the float "
+                "model."
             )
-        if (
-            isinstance(module, nn.modules.lazy.LazyModuleMixin)
-            and module.has_uninitialized_params()
-        ):
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
             raise ModelError(
                 f"{path} is a lazy layer without weights yet. Call the model once first."
             )

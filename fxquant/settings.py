@@ -1,4 +1,4 @@
-"""Reads config and target data, with errors that name the file, the key and the nearest valid one."""
+"""Reads config and target data, with errors that name the key and the nearest valid one."""
 
 import codecs
 import dataclasses

@@ -63,7 +63,8 @@ def run_case(case: str, photos: data.Labelled, folder: Path, with_peers: bool) -
             logits = predict(quantized, images, BATCH)
             same = top1(logits, exact.argmax(1))
             print(
-                f"  {name}: top-1 {top1(logits, labels):.2f}, SQNR {sqnr(exact, logits):.1f} dB, same class {same:.1f}%",
+                f"  {name}: top-1 {top1(logits, labels):.2f}, SQNR {sqnr(exact, logits):.1f} dB, "
+                f"same class {same:.1f}%",
                 flush=True,
             )
 

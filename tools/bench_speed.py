@@ -98,7 +98,8 @@ def compiled() -> None:
         models = {"eager": model, "compiled": torch.compile(copy.deepcopy(model)), "ours": ours}
         times = race({key: partial(step, each, x) for key, each in models.items()}, 0, 7)
         print(
-            f"{name}: {times['ours'] / times['eager']:.2f} of eager, {times['ours'] / times['compiled']:.2f} of compiled",
+            f"{name}: {times['ours'] / times['eager']:.2f} of eager, "
+            f"{times['ours'] / times['compiled']:.2f} of compiled",
             flush=True,
         )
 
@@ -122,7 +123,8 @@ def report(name: str, models: dict[str, Callable[[Tensor], object]], x: Tensor) 
     times = race({key: partial(each, x) for key, each in models.items()}, 2.5, 3)
     ours = times.pop("fxquant")
     print(
-        f"{name}: {ours:.2f} ms; {', '.join(f'{k} {t:.2f} ms ({t / ours:.2f})' for k, t in times.items())}",
+        f"{name}: {ours:.2f} ms; "
+        f"{', '.join(f'{k} {t:.2f} ms ({t / ours:.2f})' for k, t in times.items())}",
         flush=True,
     )
 
@@ -168,7 +170,8 @@ def prepare() -> None:
     }
     times = race(contenders | {"torch.ao": partial(peers.torch_ao_qat, model, x)}, 0, 5)
     print(
-        f"ResNet-50: {times['ours']:.0f} ms, prepare_qat_fx {times['torch.ao'] - times['copy']:.0f} ms"
+        f"ResNet-50: {times['ours']:.0f} ms, prepare_qat_fx "
+        f"{times['torch.ao'] - times['copy']:.0f} ms"
     )
     for nodes in (1000, 3000, 10000):
         blocks = (torchvision.models.resnet.BasicBlock(2, 2) for _ in range(nodes // 7))  # of 7 ops
@@ -181,7 +184,8 @@ def prepare() -> None:
         tracemalloc.start()
         fxquant.auto_prepare(model)
         print(
-            f"{nodes} ops: {seconds:.2f} s, {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB at the peak",
+            f"{nodes} ops: {seconds:.2f} s, {tracemalloc.get_traced_memory()[1] / 1e6:.0f} MB at "
+            "the peak",
             flush=True,
         )
         tracemalloc.stop()
@@ -197,7 +201,8 @@ def calibrate() -> None:
     for count in (10, 100):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             print(
-                f"{count} batches: {pool.apply(peak_megabytes, [count]):.0f} MB resident at the peak"
+                f"{count} batches: {pool.apply(peak_megabytes, [count]):.0f} MB resident at the "
+                "peak"
             )
 
 

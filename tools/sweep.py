@@ -213,7 +213,8 @@ def write_table(results: Path, page: Path) -> None:
         )
         share = f"{record['share']:.1%}" if "share" in record else ""
         lines.append(
-            f"| {record['name']} | {prepared} | {exact} | {record.get('python_count', '')} | {share} | {exported} |"
+            f"| {record['name']} | {prepared} | {exact} | {record.get('python_count', '')} | "
+            f"{share} | {exported} |"
         )
     page.write_text("\n".join([page.read_text().partition(MARKER)[0] + MARKER, "", *lines, ""]))
 

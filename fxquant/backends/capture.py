@@ -80,12 +80,13 @@ def check_example(model: nn.Module, example: Arguments) -> None:
         raise ExportError(f"On these example inputs, {warning}") from None
     except Exception as error:
         raise ModelError(
-            f"The model rejects example_inputs: {first_line(error)}. Give what you would call it with."
+            f"The model rejects example_inputs: {first_line(error)}. Give what you would call it "
+            "with."
         ) from error
 
 
 def capture(model: nn.Module, example: Arguments, axes: list[dict[int, str]] | None = None) -> Any:
-    """An ``ExportedProgram``. ``model`` must be a copy, since a forward may cache what it is given."""
+    """An ``ExportedProgram``. ``model`` must be a copy: a forward may cache what it is given."""
     shapes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in axes or ()]
     try:
         # Otherwise an example's batch of one would be taken for a constant.

@@ -89,7 +89,8 @@ class _Calibration:
         if layout.kind != "embedding" and x.numel():
             if not x.sum().isfinite():
                 raise CalibrationError(
-                    f"{site.layer.name} saw NaN or infinity, so nothing was changed. Check the calibration data."
+                    f"{site.layer.name} saw NaN or infinity, so nothing was changed. Check the "
+                    "calibration data."
                 )
             if site.is_balanced and site.grid is not None and site.grid.is_balanced:
                 x = balanced(x, site.grid.balance, layout.channel_axis)

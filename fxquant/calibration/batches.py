@@ -20,7 +20,8 @@ _LABEL_KEYS = {"label", "labels", "target", "targets", "y", "index", "id"}
 def limited(loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
     if isinstance(loader, Tensor | Mapping) or not isinstance(loader, Iterable | Sized):
         raise CalibrationError(
-            f"The loader is a {type(loader).__name__}. Give a DataLoader or a list of batches: [batch]."
+            f"The loader is a {type(loader).__name__}. Give a DataLoader or a list of batches: "
+            "[batch]."
         )
     return itertools.islice(loader, limit)
 
@@ -54,7 +55,8 @@ def numbered(
         yield index, batch
     if index is None:
         raise CalibrationError(
-            "The loader gave no batches, so nothing was changed. Is it empty, or a used-up iterator?"
+            "The loader gave no batches, so nothing was changed. Is it empty, or a used-up "
+            "iterator?"
         )
 
 

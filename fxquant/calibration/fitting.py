@@ -20,7 +20,7 @@ _POLISHING_ROUNDS = 2
 
 
 class LayerFit:
-    """Sums over samples, for each group: x is a quantized input patch, and e the output's deficit."""
+    """Sums over samples, for each group: x is a quantized input patch, e what the output lacks."""
 
     def __init__(self) -> None:
         self.site: Site | None = None
@@ -91,12 +91,16 @@ def _requantize(site: Site, ideal: Tensor, covariance: Tensor) -> Tensor:
     may_stretch = number_format.commutes_with_fold and number_format.bits <= _WIDEST_STRETCHED
     stretches = rows.new_tensor(_STRETCHES if may_stretch else [1.0])
     # Each row is rounded once for each stretch, all at the same time.
-    ends = [
+    lowest, highest = [
         torch.as_tensor(end).to(rows).expand(len(rows)).reshape(groups, count) for end in grid[1:]
     ]
     exact = torch.cat([ideal / (unit * stretch) for stretch in stretches], 1)
     steps = _round_in_turn(
-        exact, covariance, _Codes(*(e.repeat(1, len(stretches)) for e in ends), number_format.bits)
+        exact,
+        covariance,
+        _Codes(
+            lowest.repeat(1, len(stretches)), highest.repeat(1, len(stretches)), number_format.bits
+        ),
     )
     errors = ((steps - exact) @ covariance * (steps - exact)).sum(2).view(groups, -1, count)
     best = (errors * stretches.square()[:, None]).argmin(1)
@@ -104,7 +108,7 @@ def _requantize(site: Site, ideal: Tensor, covariance: Tensor) -> Tensor:
         :, 0
     ]
     unit = unit * stretches[best][:, :, None]
-    steps = _polish(steps, ideal / unit, covariance, _Codes(*ends, number_format.bits))
+    steps = _polish(steps, ideal / unit, covariance, _Codes(lowest, highest, number_format.bits))
     if may_stretch:
         quantizer.log_clip[: len(rows)] += stretches[best].flatten().log()
         quantizer.refresh()

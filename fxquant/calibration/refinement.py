@@ -41,7 +41,8 @@ def refine(
     store = trainable_store(prepared, "refine")
     if isinstance(loader, Iterator):
         raise CalibrationError(
-            "refine() reads the data once for each layer, so an iterator will not do. Give a DataLoader or a list."
+            "refine() reads the data once for each layer, so an iterator will not do. Give a "
+            "DataLoader or a list."
         )
     with undone_on_error(store), evaluating(store):
         calls: dict[Layer, int] = {}
@@ -49,7 +50,8 @@ def refine(
         def count(site: Site) -> None:
             if site.grid is not None and not site.grid.is_calibrated:
                 raise NotCalibratedError(
-                    f"{site.grid.name} has seen no data. Run fxquant.calibrate(prepared, loader) before refine()."
+                    f"{site.grid.name} has seen no data. Run fxquant.calibrate(prepared, loader) "
+                    "before refine()."
                 )
             rows = site.rows()
             if site.layer.layout.kind in _KINDS and rows[0].numel() <= _MOST_COLUMNS:

@@ -43,7 +43,8 @@ def run(options: argparse.Namespace) -> int:
         model = load_model(options.model, options.arg, options.weights, options.allow_pickle)
         example = example_from(options.input, model)
         prepared = [
-            auto_prepare(model, example, t, config, patterns) for t in chosen or ["onnxruntime"]
+            auto_prepare(model, example, t, config, patterns)
+            for t in chosen or [targets.resolve("onnxruntime")]
         ]
         reports = [inspect(each, example, check_export=True) for each in prepared]
         measures = [profile] * options.profile + [benchmark] * options.benchmark

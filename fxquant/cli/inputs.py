@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from fxquant.errors import ModelError, suggest
 
+_FLOATS = ("float32", "float", "float16", "half", "bfloat16", "float64", "double")
 _DTYPES = {
     name: getattr(torch, name)
-    for name in "float32 float float16 half bfloat16 float64 double int64 long int32 int uint8 bool".split()  # noqa: SIM905
+    for name in (*_FLOATS, "int64", "long", "int32", "int", "uint8", "bool")
 } | {"fp32": torch.float32, "f32": torch.float32, "fp16": torch.half, "i64": torch.long}
 _SPEC = re.compile(
     r"(?:(?P<name>[A-Za-z_]\w*)\s*=)?\s*(?:(?P<before>[A-Za-z][\w.]*)\s*(?=[\[(:]):?)?\s*"

@@ -47,7 +47,8 @@ def load_model(
         ) from error
     if not isinstance(model, nn.Module):
         raise ModelError(
-            f"{spec} gives a {type(model).__name__}, not a module. Name the model's class, and pass a state_dict as --weights."
+            f"{spec} gives a {type(model).__name__}, not a module. Name the model's class, and "
+            "pass a state_dict as --weights."
         )
     if weights:
         _load_weights(model, weights)

@@ -29,7 +29,8 @@ def keep_calibrated_graphs(store: Store) -> list[str]:
     if missing:
         raise NotCalibratedError(
             f"{len(missing)} of {len(needed)} quantizers have seen no data (first: "
-            f"{next(iter(missing))}). Run fxquant.calibrate(prepared, loader), or train, before convert()."
+            f"{next(iter(missing))}). Run fxquant.calibrate(prepared, loader), or train, before "
+            "convert()."
         )
     return unreached
 

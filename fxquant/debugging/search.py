@@ -42,7 +42,8 @@ def search_precision(
         raise ConfigError("search_precision() takes either metric with max_drop, or max_bytes.")
     if isinstance(loader, Iterator):
         raise CalibrationError(
-            "search_precision() reads the data many times, so an iterator will not do. Give a DataLoader or a list."
+            "search_precision() reads the data many times, so an iterator will not do. Give a "
+            "DataLoader or a list."
         )
     widths = sorted(set(weight_bits))
     base = dataclasses.replace(config or Config(), weight_bits=widths[0])
@@ -70,7 +71,8 @@ def search_precision(
             )
         if count not in counts:
             raise ConfigError(
-                f"No config keeps the metric at {least:.4g}, not even float. Does the metric repeat itself?"
+                f"No config keeps the metric at {least:.4g}, not even float. Does the metric "
+                "repeat itself?"
             )
         return after(count)
 
@@ -79,7 +81,8 @@ def search_precision(
 
     if (count := bisect.bisect_right(counts, max_bytes or 0, key=size) - 1) < 0:
         raise ConfigError(
-            f"At {widths[0]} bits the model takes {size(0)} bytes, over max_bytes. Raise the budget."
+            f"At {widths[0]} bits the model takes {size(0)} bytes, over max_bytes. Raise the "
+            "budget."
         )
     return after(count)
 

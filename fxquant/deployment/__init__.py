@@ -70,7 +70,7 @@ def export(
 
 
 def lower(converted: nn.Module, example_inputs: Any) -> nn.Module:
-    """Return a module that takes and returns what the model does, on the target's integer kernels."""
+    """Return a module that is called like the model, and runs on the target's runtime."""
     model, example = _checked(converted, example_inputs, "lower")
     target = store_of(model, "lower").target
     backend = _backend(target.runtime, f"Running on {target.name}")

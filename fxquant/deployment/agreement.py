@@ -47,9 +47,10 @@ def check_agreement(
         )
         if error > allowance:
             raise ExportError(
-                f"Output {index} of {runtime} differs from the converted model's by {error / (size or 1):.1%} "
-                f"on the example, where rounding explains {noise / (size or 1):.1%}. Nothing was kept. If the "
-                "target is your own, it may claim what the runtime does not do; if not, please report this."
+                f"Output {index} of {runtime} differs from the converted model's by "
+                f"{error / (size or 1):.1%} on the example, where rounding explains "
+                f"{noise / (size or 1):.1%}. Nothing was kept. If the target is your own, it may "
+                "claim what the runtime does not do; if not, please report this."
             )
 
 

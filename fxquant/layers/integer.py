@@ -139,7 +139,7 @@ class IntegerLayer(State):
         outputs: slice | None = None,
         **options: Any,
     ) -> Tensor:
-        """A Python forward passes its own ``bias``, which it may have computed, and its ``grid``."""
+        """A Python forward passes its ``grid``, and a ``bias`` that it may have computed."""
         if self.layout.kind == "embedding":
             return self._look_up(x)
         if self.is_folded and x.dim() != self.layout.rank:

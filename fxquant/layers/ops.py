@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-GATES = {"hardswish": F.hardsigmoid, "silu": torch.sigmoid}
+GATES: dict[str, Any] = {"hardswish": F.hardsigmoid, "silu": torch.sigmoid}
 
 
 class _Binary(nn.Module):

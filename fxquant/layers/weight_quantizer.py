@@ -62,7 +62,7 @@ class WeightQuantizer(State):
     def refresh(self) -> None:
         self.is_clipped, self.is_corrected = bool(self.log_clip.any()), bool(self.correction.any())
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         if (offsets := state.get(f"{prefix}offsets")) is not None:
             self.offsets = self.offsets.new_empty(offsets.shape)
         super()._load_from_state_dict(state, prefix, *args)

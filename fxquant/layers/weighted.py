@@ -67,7 +67,8 @@ class Site:
         factor = None if self.norm is None else batch_norm.factor_of(self.norm)
         if self.into is None or not self.into.is_balanced:
             return factor
-        return (1 if factor is None else factor) / self.into.balance  # type: ignore[operator]
+        balance: Any = self.into.balance
+        return (1 if factor is None else factor) / balance
 
     def fold(self) -> Folded:
         rows, factor, quantizer = self.rows(), self.factor(), self.layer.quantizer

@@ -39,7 +39,7 @@ def find(
     tiers: Sequence[Sequence[Subgraph]],
     veto: Callable[[Match], str | None] = lambda match: None,
 ) -> Found:
-    """Overlaps go to the earlier tier, then the larger match, the earlier pattern, the earlier op."""
+    """Overlaps go to the earlier tier, the larger match, the earlier pattern, the earlier op."""
     order = {node: index for index, node in enumerate(graph.nodes)}
     by_kind = defaultdict(list)
     for node in graph.nodes:
@@ -49,7 +49,7 @@ def find(
     for rank, patterns in enumerate(tiers):
         for place, pattern in enumerate(patterns):
             for last in pattern.templates:
-                kinds = {last.kind, *(kind for kind, _ in last.layer_kinds)}
+                kinds = {last.kind or "", *(kind for kind, _ in last.layer_kinds)}
                 ends = {n for kind in kinds for n in by_kind.get(kind, ())}
                 for end in ends.union(layers if last.layer and pattern.leaf_types() else ()):
                     for bindings in _Unifier(module).step(last, end, {}):
@@ -166,8 +166,9 @@ class _Unifier:
         for kind, options in step.layer_kinds:
             if kind == op.kind and all(op.options.get(k) == v for k, v in options.items()):
                 return True
-        is_leaf = step.layer is not None and node.op == "call_module"
-        return is_leaf and isinstance(fetch(self.module, str(node.target)), step.layer.classes)
+        if step.layer is None or node.op != "call_module":
+            return False
+        return isinstance(fetch(self.module, str(node.target)), step.layer.classes)
 
 
 def _is_number(value: Any) -> bool:

@@ -73,7 +73,7 @@ class Rewrite(Subgraph):
 
 
 def _taken_by(replacement: Function, pattern: Subgraph) -> list[str] | None:
-    """The parameters that a replacement names; None for a torch function, which takes the inputs."""
+    """The parameters that a replacement names; None for a torch function, which takes tensors."""
     if (getattr(replacement, "__module__", None) or "torch").startswith("torch"):
         return None
     names = [parameter.name for parameter in pattern.parameters]

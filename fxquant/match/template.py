@@ -121,7 +121,7 @@ def _template(
 ) -> Step | Parameter:
     by_name = {parameter.name: parameter for parameter in parameters}
     *nodes, output = trace_function(function, parameters, absent).nodes
-    result, steps = output.args[0], {}
+    result, steps = output.args[0], dict[fx.Node, Any]()
     if not isinstance(result, fx.Node) or (result.op == "placeholder" and not absent):
         fail(function, "it must return one tensor, computed from its inputs.")
     used = _ancestors(result)

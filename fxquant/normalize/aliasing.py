@@ -59,7 +59,7 @@ def mark_aliases(graph: fx.Graph) -> None:
             groups.union(node, *written_by(node))
         elif not (is_fresh(node) or is_metadata(node) or node.op == "output"):
             groups.union(node, *(n for n in node.all_input_nodes if not is_metadata(n)))
-    written, escaping = set(), set()
+    written, escaping = set[object](), set[object]()
     for node in graph.nodes:
         if op_of(node).inplace:
             written.update(groups[value] for value in written_by(node))

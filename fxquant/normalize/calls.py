@@ -51,7 +51,7 @@ def count_macs(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result:
     if not isinstance(result, Tensor):
         return 0
     if name == "scaled_dot_product_attention":
-        query, key = (*args, kwargs.get("query"), kwargs.get("key"))[:2]
+        query, key = (*args, *(kwargs[name] for name in ("query", "key") if name in kwargs))[:2]
         return (query.numel() + result.numel()) * key.shape[-2]
     if name in ("addmm", "baddbmm") and len(args) == 3:
         return result.numel() * args[1].shape[-1]

@@ -17,7 +17,7 @@ def layer_name(weight_path: str) -> str:
 
 
 class NameBook(Owned):
-    """An op is named after its layer or forward. Namesakes are numbered by their place in the code."""
+    """An op is named after its layer or forward. Namesakes are numbered by code position."""
 
     def __init__(self) -> None:
         self._places: dict[str, dict[Any, int]] = {}

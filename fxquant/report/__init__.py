@@ -49,7 +49,8 @@ class Report:
 
     def _repr_html_(self) -> str:
         source = html.escape(self.to_html())
-        return f'<iframe sandbox="allow-scripts" style="width:100%;height:640px;border:0" srcdoc="{source}"></iframe>'
+        style = "width:100%;height:640px;border:0"
+        return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
 
 
 def inspect(

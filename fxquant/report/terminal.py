@@ -60,7 +60,8 @@ def summary_lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
         ("Weights in int8", f"{summary['int8_weight_share']:.1%} of {_count(summary['weights'])}"),
         (
             "Size",
-            f"{summary['float_bytes'] / 1e6:.3g} MB in float, about {summary['quantized_bytes'] / 1e6:.3g} MB quantized",
+            f"{summary['float_bytes'] / 1e6:.3g} MB in float, about "
+            f"{summary['quantized_bytes'] / 1e6:.3g} MB quantized",
         ),
         ("Ops", ", ".join(f"{count} {status}" for status, count in summary["ops"].items())),
         ("Fusions", _tally(Counter(summary["fusions"])) or "none"),

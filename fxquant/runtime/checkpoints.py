@@ -50,7 +50,8 @@ def _check_header(stored: dict[str, Any], own: dict[str, Any]) -> None:
     for key in ("kind", "target"):
         if stored.get(key) != own[key]:
             raise CheckpointError(
-                f"The checkpoint's {key} is {stored.get(key)}, and the model's is {own[key]}. {_ADVICE}"
+                f"The checkpoint's {key} is {stored.get(key)}, and the model's is {own[key]}. "
+                f"{_ADVICE}"
             )
     for key in ("number format", "config"):
         if stored.get(key) != own[key]:

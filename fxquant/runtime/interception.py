@@ -59,6 +59,8 @@ def run_unintercepted(function: Callable[..., Any], *args: Any) -> Any:
 class PythonCall(nn.Module):
     """Calls a function that a graph keeps whole."""
 
+    function: Callable[..., Any]
+
     def __init__(self, store: Store, function: Callable[..., Any]) -> None:
         super().__init__()
         vars(self).update(store=store, function=function)
@@ -133,8 +135,8 @@ class _Interceptor(TorchFunctionMode):
         if store.is_converted:
             return store.find("direct", weight.name)
         quantizer = store.provide_weight_quantizer(
-            weight.name, weight.format, weight.tensor().shape, layout.groups
-        )  # type: ignore[union-attr]
+            weight.name, weight.format, weight.shape, layout.groups
+        )
         attribute = store.provide_layer(layout, quantizer)
         return store._modules[attribute]
 

@@ -58,7 +58,7 @@ class _GraphView(fx.GraphModule):
 
     graph = property(
         lambda self: self._users_own("graph"), lambda self, v: vars(self).update(graph=v)
-    )  # type: ignore[assignment]
+    )
     code = property(lambda self: self._users_own("code"), lambda self, v: vars(self).update(code=v))
 
     def recompile(self) -> Any:
@@ -86,7 +86,7 @@ class _GraphView(fx.GraphModule):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         nn.Module.__init__(self)
 
-    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel  # type: ignore[assignment]
+    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
 
 
 def _current_program(root: nn.Module) -> Program:

@@ -56,7 +56,7 @@ class Program:
 
     def __getstate__(self) -> list[Any]:
         """A flat list: nodes link to each other, which would exhaust pickle's recursion."""
-        index = {node: _Reference(i) for i, node in enumerate(self.graph.nodes)}
+        index: dict[fx.Node, Any] = {node: _Reference(i) for i, node in enumerate(self.graph.nodes)}
         records = []
         for node in self.graph.nodes:
             target = _ByName.if_needed(node.target)

@@ -93,7 +93,7 @@ class Store(nn.Module, Attachment):
         return header.describe(self.target, self.config, self.is_converted)
 
     def get_extra_state(self) -> Tensor:
-        """The switches, and what runs have shown of the Python forwards. A tensor suits any format."""
+        """The switches, and what runs have shown of Python forwards. A tensor suits any format."""
         switches = self.switches
         flags = [switches.quantizing, switches.observing, switches.norms_frozen]
         runs = [region.ran_graph + 2 * region.ran_python for region in self.regions.values()]

@@ -43,4 +43,5 @@ def _blank(*recipe: Any) -> Any:
 def extend(module: nn.Module, mixin: type[Mixin], *after: type) -> None:
     """``after`` are classes that the user's class overrides."""
     recipe = module._fxquant_recipe if isinstance(module, Mixin) else (type(module),)
-    module.__class__ = _joined(*recipe, (mixin, after))
+    addition: Any = mixin, after
+    module.__class__ = _joined(*recipe, addition)

@@ -37,7 +37,7 @@ class OptimizerWatch(Owned):
         self.last: list[float] | None = None
         self.updates = 0
 
-    @torch._disable_dynamo  # type: ignore[misc]
+    @torch._disable_dynamo
     def is_settled(self, store: Store) -> bool:
         ours = list(store.parameters())
         theirs = [w.tensor() for w in store.weights.values()]
@@ -51,7 +51,8 @@ class OptimizerWatch(Owned):
         self.updates += now[1] != before[1] and store.switches.quantizing
         if self.updates >= _UPDATES_TO_WAIT:
             warnings.warn(
-                "The weights are being trained, but the learned ranges are in no optimizer. Add them: "
+                "The weights are being trained, but the learned ranges are in no optimizer. Add "
+                "them: "
                 "optimizer.add_param_group({'params': fxquant.range_parameters(prepared)}).",
                 FallbackWarning,
                 stacklevel=2,

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor, nn
 
 from fxquant.copying import Owned
@@ -34,6 +35,10 @@ class Weight(Owned):
 
     def tensor(self) -> Tensor | None:
         return self.owner._parameters.get(self.attribute)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.owner.get_parameter(self.attribute).shape
 
     def default_layout(self) -> Layout:
         owner, tensor = self.owner, self.tensor()

@@ -67,7 +67,8 @@ def _suspects(prepared: nn.Module) -> list[dict[str, Any]]:
                 (
                     values,
                     row,
-                    f"only {row.macs // values} products for each value it requantizes; try keep_float",
+                    f"only {row.macs // values} products for each value it requantizes; try "
+                    "keep_float",
                 )
             )
         elif row.integer_kernel and row.group is None and not row.macs:

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -42,9 +42,10 @@ def profile(model: nn.Module, prepared: nn.Module, example_inputs: Any) -> Timin
         ) from error
     costs = _Stopwatch(prepared).measure(example)
     ranked = sorted(costs.items(), key=lambda item: -sum(item[1].values()))
-    rest = Counter[str]()
+    rest = defaultdict[str, float](float)
     for _, parts in ranked[_SHOWN:]:
-        rest.update(parts)
+        for part, milliseconds in parts.items():
+            rest[part] += milliseconds
     ranked[_SHOWN:] = [(f"{len(ranked) - _SHOWN} others", rest)] * bool(rest)
     total = sum(sum(parts.values()) for _, parts in ranked)
     rows = [
@@ -56,8 +57,9 @@ def profile(model: nn.Module, prepared: nn.Module, example_inputs: Any) -> Timin
         for name, parts in ranked
     ]
     verdict = (
-        f"A QAT step takes {times['qat']:.1f} ms, {times['qat'] / times['float']:.2f} times the float step. "
-        f"Quantizing takes {total:.1f} ms, which includes the activations that it absorbs:"
+        f"A QAT step takes {times['qat']:.1f} ms, {times['qat'] / times['float']:.2f} times the "
+        f"float step. Quantizing takes {total:.1f} ms, which includes the activations that it "
+        "absorbs:"
     )
     return Timing("profile", verdict, {"float_ms": times["float"], "qat_ms": times["qat"]}, rows)
 
@@ -65,7 +67,7 @@ def profile(model: nn.Module, prepared: nn.Module, example_inputs: Any) -> Timin
 class _Stopwatch:
     def __init__(self, prepared: nn.Module) -> None:
         self.prepared, self.started = prepared, 0.0
-        self.spent = Counter[tuple[str, str]]()
+        self.spent = defaultdict[tuple[str, str], float](float)
         store = store_of(prepared, "profile")
         store.switches.on_layer = self._time_weight
         for key, attribute in store.attributes.items():
@@ -77,14 +79,14 @@ class _Stopwatch:
                     lambda _, args, y, layer=layer: self._time_output(layer, args[0], y)
                 )
 
-    def measure(self, example: Arguments) -> dict[str, Counter[str]]:
+    def measure(self, example: Arguments) -> dict[str, defaultdict[str, float]]:
         samples = defaultdict(list)
         for _ in range(_STEPS):
             self.spent.clear()
             step(self.prepared, example)
             for key, milliseconds in self.spent.items():
                 samples[key].append(milliseconds)
-        costs = defaultdict[str, Counter[str]](Counter)
+        costs = defaultdict[str, defaultdict[str, float]](lambda: defaultdict(float))
         for (layer, part), each in samples.items():
             costs[layer][part] = statistics.median(each)
         return costs
@@ -93,7 +95,7 @@ class _Stopwatch:
         self.started = time.perf_counter()
 
     def _stop(self, layer: str, part: str) -> None:
-        self.spent[layer, part] += 1e3 * (time.perf_counter() - self.started)  # type: ignore[assignment]
+        self.spent[layer, part] += 1e3 * (time.perf_counter() - self.started)
 
     def _time_output(self, layer: str, x: Any, y: Any) -> None:
         self._stop(layer, "activations")

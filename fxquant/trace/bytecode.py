@@ -140,15 +140,15 @@ def catches_exceptions(code: CodeType) -> bool:
 def assigned_attributes(module: Any) -> set[str]:
     """The attribute names that a call of the module, with its hooks, may assign."""
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    names = set(_assigned_from(type(module), "forward"))
+    names = set(_assigned_from(module.__class__, "forward"))
     for hook in hooks:
         function = getattr(hook, "func", hook)  # of a partial
         if hasattr(function, "__self__"):
-            names |= _assigned_from(type(function.__self__), function.__name__)
+            names |= _assigned_from(function.__self__.__class__, function.__name__)
         elif code := getattr(function, "__code__", None):
             names.update(step.argval for step in instructions(code) if step.opname == "STORE_ATTR")
         else:
-            names |= _assigned_from(type(function), "__call__")
+            names |= _assigned_from(function.__class__, "__call__")
     return names
 
 

@@ -38,7 +38,8 @@ def _is_frozen_batch_norm(module: nn.Module) -> bool:
     probe._buffers.update(zip(_NORM_STATE, state, strict=True))
     x = torch.randn(2, shape.numel(), 3, 3, generator=generator).double()
     try:
-        wanted = F.batch_norm(x, *state[2:], *state[:2], eps=getattr(module, "eps", 1e-5))
+        weight, bias, mean, variance = state
+        wanted = F.batch_norm(x, mean, variance, weight, bias, eps=getattr(module, "eps", 1e-5))
         outputs = [type(probe).forward(probe.train(mode), x) for mode in (False, True)]
         return all(torch.allclose(output, wanted, rtol=1e-9, atol=1e-9) for output in outputs)
     except (RuntimeError, TypeError, ValueError):  # it does not take an image

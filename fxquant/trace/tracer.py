@@ -191,7 +191,7 @@ class _Attempt:
                 )
 
     def _wrap_function(self, function: Any, is_wrapped: bool) -> Any:
-        """A function behind ``torch.fx.wrap`` is traced through if it can be, or else kept whole."""
+        """A function behind ``torch.fx.wrap`` is traced through, or else kept whole."""
         is_leaf = any(function is leaf for leaf in self.knowledge.leaf_functions)
         if not (is_leaf or is_wrapped) or not isinstance(function, types.FunctionType):
             return function

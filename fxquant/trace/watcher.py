@@ -37,7 +37,7 @@ class IsNone(Exception):
 
 
 class Watcher:
-    """While active it is the thread's trace function, and shadows builtins in the frames it sees."""
+    """It is the thread's trace function, and shadows builtins in the frames that it sees."""
 
     def __init__(self, recorder: Recorder, wrap: Callable[[Any, bool], Any]) -> None:
         self._recorder, self._wrap = recorder, wrap

@@ -1,4 +1,4 @@
-"""Real data: photographs from a folder or zip, Fashion-MNIST, and scenes from scikit-learn's files."""
+"""Real data: photographs, Fashion-MNIST, and scenes made from scikit-learn's files."""
 
 import gzip
 import io

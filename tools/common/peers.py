@@ -17,7 +17,8 @@ def attempt(name: str, build: Callable[[], Any]) -> Any:
         return build()
     except Exception as error:  # noqa: BLE001 - it is printed with the figures
         print(
-            f"  {name} failed: {type(error).__name__}: {str(error).strip().partition(chr(10))[0][:110]}"
+            f"  {name} failed: {type(error).__name__}: "
+            f"{str(error).strip().partition(chr(10))[0][:110]}"
         )
         return None
 

@@ -38,7 +38,10 @@ def only_user(value: ir.Value, op_type: str | None = None) -> ir.Node | None:
 def constant(graph: ir.Graph, array: Any) -> ir.Value:
     tensor = ir.tensor(numpy.asarray(array), name=f"c{next(_serial)}")
     value = ir.Value(
-        name=tensor.name, const_value=tensor, type=ir.TensorType(tensor.dtype), shape=tensor.shape
+        name=tensor.name,
+        const_value=tensor,
+        type=ir.TensorType(tensor.dtype),
+        shape=ir.Shape(numpy.shape(array)),
     )
     graph.register_initializer(value)
     return value

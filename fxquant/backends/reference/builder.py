@@ -79,14 +79,14 @@ class _Builder:
             elif node.users:
                 self._add(node)
 
-    def _add(self, node: fx.Node) -> None:
+    def _add(self, node: Any) -> None:
         source = node.args[0] if node.args else None
         if all(value in self.constants for value in node.all_input_nodes) and "rand" not in str(
             node.target
         ):
             self._fold(node)
         elif node.target is _REQUANTIZE:
-            self.codes[node] = self._quantized(source, Grid(*node.args[1:5]), node.name)  # type: ignore[arg-type]
+            self.codes[node] = self._quantized(source, Grid(*node.args[1:5]), node.name)
         elif (
             isinstance(source, fx.Node)
             and source in self.codes
@@ -96,16 +96,16 @@ class _Builder:
         elif not _is_awaited(node):
             self.as_float(node)
 
-    def _fold(self, node: fx.Node) -> None:
+    def _fold(self, node: Any) -> None:
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), self.constants.__getitem__)
-        self.constants[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        self.constants[node] = node.target(*args, **kwargs)
         if node.target is _DEQUANTIZE:
             layer = self.layers.get(args[0].untyped_storage().data_ptr())
-            self.weights[node] = kernels.Weight(layer, *(*args, None)[:3])
+            self.weights[node] = kernels.Weight(layer, args[0], args[1], (*args, None)[2])
         elif _name(node) in _MOVES and node.args[0] in self.weights:
-            self.weights[node] = self.weights[node.args[0]]  # type: ignore[index]
+            self.weights[node] = self.weights[node.args[0]]
 
-    def _quantized(self, source: fx.Node, grid: Grid, name: str) -> Value:
+    def _quantized(self, source: Any, grid: Grid, name: str) -> Value:
         if source in self.codes:
             return kernels.requantized(self.document, self.codes[source], grid, name)
         if (
@@ -118,7 +118,7 @@ class _Builder:
             )
             return self._quantized(
                 source.args[0], grid.clamped(low, high, self.document.rounding), name
-            )  # type: ignore[arg-type]
+            )
         return self._kernel(source, grid, name) or self.document.add(
             "quantize", name, [self.as_float(source)], grid
         )
@@ -149,7 +149,7 @@ class _Builder:
             target, args = torch.ops.aten.clamp_min.default, [source, value.grid.zero_point]
         elif name == "pad" and args[2:3] in ([], ["constant"]) and not any(args[3:]):
             args = [*args[:2], "constant", value.grid.zero_point]
-        elif name.startswith(("upsample_nearest", "_upsample_nearest")) or name == "max_pool1d":
+        elif name.startswith(("upsample_nearest", "_upsample_nearest")):
             return self._picked(node, source)
         elif name not in _MOVES and not (name == "pad" and args[2:3] not in ([], ["constant"])):
             return None
@@ -158,15 +158,13 @@ class _Builder:
         )
         return Value(node.name, value.grid)
 
-    def _picked(self, node: fx.Node, source: fx.Node) -> Value | None:
+    def _picked(self, node: Any, source: fx.Node) -> Value | None:
         """A nearest resize, as a fixed choice of elements: torch has no such op for integers."""
-        if _name(node) == "max_pool1d":
-            return None
         shape, value = source.meta["val"].shape, self.codes[source]
         positions = torch.arange(shape.numel(), dtype=torch.float64).view(shape)
         index = self.document.tensor(
             f"{node.name}.index", node.target(positions, *node.args[1:], **node.kwargs).long()
-        )  # type: ignore[operator]
+        )
         entry = {
             "aten": "take.default",
             "args": [{"value": value.name}, {"value": index}],

@@ -58,7 +58,7 @@ class Document:
             node["input_zero_points"] = [value.grid.zero_point for value in inputs]
         for key, value in fields.items():
             node[key] = self.tensor(f"{name}.{key}", value) if isinstance(value, Tensor) else value
-        self.nodes.append(node if grid is None else node | {"output": grid._asdict()})  # type: ignore[operator]
+        self.nodes.append(node if grid is None else node | {"output": grid._asdict()})
         return name if grid is None else Value(name, grid)
 
     def finished(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

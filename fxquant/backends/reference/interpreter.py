@@ -78,8 +78,9 @@ class Interpreter:
         """A sum on the output's grid; or the sum itself, if the node has no grid."""
         limit = 1 << self.document["accumulator_bits"] - 1
         if total.numel() and not -limit <= total.min() <= total.max() < limit:
+            name, bits = node.get("layer", node["name"]), self.document["accumulator_bits"]
             raise ExportError(
-                f"{node.get('layer', node['name'])} overflows the target's {self.document['accumulator_bits']}-bit "
+                f"{name} overflows the target's {bits}-bit "
                 "accumulator on this input. Give that layer fewer bits, or widen accumulator_bits."
             )
         if "output" not in node:
@@ -130,4 +131,5 @@ class Interpreter:
     def _sum_pool(self, node: Node, x: Tensor) -> Tensor:
         if "axes" in node:
             return self._rescaled(node, x.sum(node["axes"], keepdim=node["keepdim"]))
-        return self._rescaled(node, F.avg_pool2d(x, *node["window"], divisor_override=1))
+        size, stride, padding = node["window"]
+        return self._rescaled(node, F.avg_pool2d(x, size, stride, padding, divisor_override=1))

@@ -141,8 +141,9 @@ def _scaled(
     needed, width = bound.bit_length() + 1, document.target.accumulator_bits
     if needed > width:
         warnings.warn(
-            f"{fields.get('layer', name)} needs an accumulator of {needed} bits in the worst case, and "
-            f"{document.target.name} has {width}. Give that layer fewer bits, or check it on real data.",
+            f"{fields.get('layer', name)} needs an accumulator of {needed} bits in the worst case, "
+            f"and {document.target.name} has {width}. Give that layer fewer bits, or check it on "
+            "real data.",
             OverflowWarning,
             stacklevel=2,
         )
@@ -190,8 +191,9 @@ def _layer(document: Document, call: Call, grid: Grid | None, name: str) -> Any:
         shift = torch.log2(coarse / step).round().int().expand(len(bias))
         if shift.any():
             warnings.warn(
-                f"The bias of {layer.name} overflows {bits} bits at the accumulator's scale, so it is stored "
-                f"shifted by up to {int(shift.max())} bits, as training simulated. The hardware must apply bias_shift.",
+                f"The bias of {layer.name} overflows {bits} bits at the accumulator's scale, so it "
+                f"is stored shifted by up to {int(shift.max())} bits, as training simulated. The "
+                "hardware must apply bias_shift.",
                 OverflowWarning,
                 stacklevel=2,
             )
@@ -207,7 +209,7 @@ def _pool(document: Document, call: Call, grid: Grid, name: str) -> Value | None
     x, *rest = call.args
     rank = len(call.input_shape)
     if call.name.lstrip("_").startswith("adaptive_avg_pool") and set(rest[0]) == {1}:
-        fields = {"axes": list(range(rank - len(rest[0]), rank)), "keepdim": True}
+        fields: dict[str, Any] = {"axes": list(range(rank - len(rest[0]), rank)), "keepdim": True}
         count = math.prod(call.input_shape[-len(rest[0]) :])
     elif call.name == "mean" and rest and rest[0]:
         fields = {"axes": list(rest[0]), "keepdim": bool(rest[1:] and rest[1])}

@@ -50,25 +50,13 @@ def max_pool(
         length, span = codes.shape[axis], gap * (size - 1) + 1
         count = (length + 2 * margin - span + (step - 1) * ceil_mode) // step + 1
         count -= ceil_mode and (count - 1) * step >= length + margin
-        offsets = [tap * gap - margin for tap in range(size)]
-        # Each tap covers the outputs for which it falls inside; no padded copy is made.
-        spans = [
-            (max(0, -(o // step)), min(count, (length - 1 - o) // step + 1), o) for o in offsets
-        ]
-        taps = [
-            (
-                first,
-                codes[
-                    (
-                        ...,
-                        slice(first * step + o, (last - 1) * step + o + 1, step),
-                        *[slice(None)] * (-1 - axis),
-                    )
-                ],
-            )
-            for first, last, o in spans
-            if first < last
-        ]
+        # Each tap covers the outputs for which it falls inside, so no padded copy is made.
+        taps = []
+        for offset in range(-margin, span - margin, gap):
+            first, end = max(0, -(offset // step)), min(count, (length - 1 - offset) // step + 1)
+            if first < end:
+                picked = slice(first * step + offset, (end - 1) * step + offset + 1, step)
+                taps.append((first, codes[..., picked] if axis == -1 else codes[..., picked, :]))
         whole = next((tap for _, tap in taps if tap.shape[axis] == count), None)
         shape = list(codes.shape)
         shape[axis] = count
