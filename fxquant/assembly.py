@@ -36,6 +36,8 @@ def attach(
     compiler = compiler_type(store, context, knowledge, names)
     modules = dict(model.named_modules())
     for path, module in modules.items():
+        if isinstance(module, torch.jit.ScriptModule):  # it is shared with the user's model
+            continue
         store.weights.update((weight.path, weight) for weight in _weights_of(module, path, context))
         if path and not _needs_region(module, path):
             continue
@@ -79,11 +81,15 @@ def _reserve(weight: Weight, store: Store, context: Context) -> None:
 
 
 def _needs_region(module: nn.Module, path: str) -> bool:
-    has_forward = type(module).forward is not nn.Module.forward or "forward" in vars(module)
-    is_op = isinstance(module, torch.jit.ScriptModule) or "parametrizations" in path.split(".")
+    is_op = "parametrizations" in path.split(".")
     tensors = (*module.parameters(), *module.buffers())
     holds_weights = any(tensor.dim() > 1 for tensor in tensors)
-    return has_forward and holds_weights and not is_op and not leaves.is_tensor_op(module)
+    return (
+        leaves.has_forward(module)
+        and holds_weights
+        and not is_op
+        and not leaves.is_tensor_op(module)
+    )
 
 
 def _weights_of(module: nn.Module, path: str, context: Context) -> list[Weight]:

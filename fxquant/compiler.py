@@ -22,7 +22,7 @@ from fxquant.runtime.interception import run_unintercepted
 from fxquant.runtime.program import Program
 from fxquant.runtime.region import Region, Variant
 from fxquant.runtime.store import Store
-from fxquant.trace import primitives
+from fxquant.trace import leaves, primitives
 from fxquant.trace.attributes import join
 from fxquant.trace.guards import Guards, Question
 from fxquant.trace.recorder import Refusal
@@ -201,8 +201,11 @@ def _called_modules(graph: fx.Graph, path: str) -> list[str]:
 def _callable_children(module: nn.Module) -> list[str]:
     names = []
     for name, child in module.named_children():
-        has_forward = type(child).forward is not nn.Module.forward or "forward" in vars(child)
-        names += [name] if has_forward else [join(name, n) for n in _callable_children(child)]
+        names += (
+            [name]
+            if leaves.has_forward(child)
+            else [join(name, n) for n in _callable_children(child)]
+        )
     return names
 
 

@@ -66,6 +66,8 @@ class _Copier:
             vars(new).update({name: self.copy(item) for name, item in vars(value).items()})
             # A compiled call is bound to the original module.
             vars(new).pop("_compiled_call_impl", None)
+            if "_orig_mod" in vars(new).get("_modules", ()):
+                vars(new)["forward"] = new._modules["_orig_mod"].__call__
         else:
             new = self.copies[id(value)] = self._copy_other(value)
         return new

@@ -179,6 +179,7 @@ def sweep(results: Path, only: list[str] | None) -> None:
         with results.open("a") as file:
             print(json.dumps(record), file=file)
         gc.collect()
+        gc.freeze()  # what the exporters have cached would slow each later collection
 
 
 def read(results: Path) -> dict[str, dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Turns a converted model into one graph of ATen ops, Python forwards included."""
 
 import contextlib
+import gc
 import io
 import logging
 import traceback
@@ -117,9 +118,14 @@ def quiet() -> Iterator[None]:
     """The exporters warn of their own internals, which a user can do nothing about."""
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)
+    # They also make so many objects that collecting would take most of the time.
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
         with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:
         logging.disable(previous)
+        if was_collecting:
+            gc.enable()

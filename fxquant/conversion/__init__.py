@@ -45,7 +45,9 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
             FallbackWarning,
             stacklevel=2,
         )
-    return model.requires_grad_(False)
+    for parameter in model.parameters():
+        parameter.detach_()
+    return model
 
 
 def _finish(store: Store) -> None:

@@ -38,6 +38,11 @@ def _dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tens
 _LIBRARY.impl("requantize", _requantize, "CompositeExplicitAutograd")
 _LIBRARY.impl("dequantize", _dequantize, "CompositeExplicitAutograd")
 
+torch.library.register_fake("fxquant::requantize", lambda x, *_: torch.empty_like(x), lib=_LIBRARY)
+torch.library.register_fake(
+    "fxquant::dequantize", lambda codes, scale, *_: scale.new_empty(codes.shape), lib=_LIBRARY
+)
+
 
 class FixedQuantizer(State):
     scale: Tensor

@@ -7,7 +7,7 @@ from torch import fx, nn
 
 from fxquant.formats import ActivationFormat, Layout, WeightFormat
 from fxquant.normalize.aliasing import written_by
-from fxquant.normalize.op import ARITHMETIC, MOVEMENT, WEIGHTED, data_users, op_of
+from fxquant.normalize.op import ARITHMETIC, CONVOLUTIONS, MOVEMENT, WEIGHTED, data_users, op_of
 from fxquant.normalize.spellings import passes_gradient_at_limits
 from fxquant.plan import balancing, rows, units
 from fxquant.plan.context import Context
@@ -158,7 +158,11 @@ class _Planner:
                 _GATE, signed=self.context.target.signed_activations
             )
         name, is_plain = self._output_name(unit), len(unit.nodes) == 1 + len(unit.folds)
-        if (unit.support.float_output and is_plain) or not self.context.can_use(name):
+        # A linear layer's result is often split, and each part is better off on its own grid.
+        is_needed = node in self.flow.wanted and op_of(unit.main).kind in CONVOLUTIONS
+        if (unit.support.float_output and is_plain and not is_needed) or not self.context.can_use(
+            name
+        ):
             self.requantizable.add(node)
             return
         self._add_quantizer(name, unit, is_output=True)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from fxquant.formats import Layout
 from fxquant.normalize.calls import WeightedCall, weighted_call
-from fxquant.runtime import attention
+from fxquant.runtime import attention, recomputation
 from fxquant.runtime.store import Store
 from fxquant.runtime.weights import Weight
 from fxquant.trace.sorts import Sort, result_sort
@@ -41,7 +41,7 @@ def intercepting(store: Store, weights: list[Weight]) -> Iterator[None]:
         return
     _thread.mode = _Interceptor(store)
     try:
-        with _thread.mode:
+        with _thread.mode, recomputation.wrapped(intercepting(store, weights)):
             yield
     finally:
         _thread.mode = outer

@@ -33,6 +33,7 @@ class IdentityTest:
 @dataclass
 class Line:
     refusal: str | None = None
+    tests_own_result: bool = False  # it tests a local that it has just assigned
     identity_tests: list[IdentityTest] = field(default_factory=list)
     assigned: list[tuple[str | None, str]] = field(default_factory=list)  # (local, attribute)
     mutated_outer: list[str] = field(default_factory=list)  # globals and closure variables
@@ -60,6 +61,9 @@ def notable_lines(code: CodeType) -> dict[int, Line]:
             lines[line].mutated_outer.append(outer)
         elif refusal := _refusal(code, step):
             lines[line].refusal = refusal
+    for step in steps:
+        if step.opname.startswith(("STORE_FAST", "STORE_DEREF")) and _line(step) in lines:
+            lines[_line(step)].tests_own_result |= bool(lines[_line(step)].identity_tests)
     return dict(lines)
 
 
@@ -70,6 +74,8 @@ def _line(step: dis.Instruction) -> int:
 def _refusal(code: CodeType, step: dis.Instruction) -> str | None:
     if step.opname in ("BEFORE_WITH", "LOAD_SPECIAL"):
         return "enters a with block"
+    if step.opname.startswith("MATCH_"):
+        return "matches a value by its type"
     if step.opname == "STORE_GLOBAL" or (
         step.opname == "STORE_DEREF" and step.argval in code.co_freevars
     ):

@@ -1,5 +1,7 @@
 """The modules that a graph calls as one op instead of tracing through them."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,25 +13,36 @@ _NORM_FORWARDS = (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward)
 _NORM_STATE = ("weight", "bias", "running_mean", "running_var")
 
 
+def forward_of(module: nn.Module) -> Any:
+    """The class's forward. That of a scripted class raises when it is read."""
+    return next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
+
+
+def has_forward(module: nn.Module) -> bool:
+    return forward_of(module) is not nn.Module.forward or "forward" in vars(module)
+
+
 def is_stock(module: nn.Module) -> bool:
     """Whether torch itself wrote the module's forward."""
-    return (type(module).forward.__module__ or "").startswith("torch.")
+    return (forward_of(module).__module__ or "").startswith("torch.")
 
 
 def is_batch_norm(module: nn.Module) -> bool:
-    return type(module).forward in _NORM_FORWARDS or _is_frozen_batch_norm(module)
+    return forward_of(module) in _NORM_FORWARDS or _is_frozen_batch_norm(module)
 
 
 def is_tensor_op(module: nn.Module) -> bool:
     """A leaf that is known to return one tensor."""
-    is_instance_norm = type(module).forward is nn.InstanceNorm2d.forward
+    is_instance_norm = forward_of(module) is nn.InstanceNorm2d.forward
     return is_instance_norm or isinstance(module, ParametrizationList) or is_batch_norm(module)
 
 
 def _is_frozen_batch_norm(module: nn.Module) -> bool:
     """Several libraries each define their own, so they are known by what they compute."""
     buffers = module._buffers
-    if module._modules or not all(isinstance(buffers.get(n), Tensor) for n in _NORM_STATE):
+    if isinstance(module, torch.jit.ScriptModule) or module._modules:
+        return False
+    if not all(isinstance(buffers.get(name), Tensor) for name in _NORM_STATE):
         return False
     probe = structural_copy(module, bare=True)
     generator = torch.Generator().manual_seed(0)

@@ -85,6 +85,8 @@ class Traced:
     __hash__ = __str__ = __contains__ = _as_key
 
     def __format__(self, spec: str) -> str:
+        if "_assert" not in sys._getframe(1).f_code.co_names:
+            self._as_key()
         return "<traced>"  # harmless in the message of a check that passes
 
     def __repr__(self) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import operator
 import types
 from collections import OrderedDict
 from collections.abc import Callable
@@ -92,6 +93,8 @@ class Recorder(TorchFunctionMode):
         if not torch.is_grad_enabled():
             self.refuse("turns gradients off")
         node = self.graph.create_node(op, target, self.argument(args), self.argument(kwargs))
+        if _writes_to_constant(node):
+            self.refuse("writes to a tensor that is not part of the model")
         position = source = None
         if frames := user_frames(self.entry_frame):
             position, source = (
@@ -154,6 +157,18 @@ class Recorder(TorchFunctionMode):
 
     def _proxy(self, value: Any) -> Traced:
         return value if type(value) is Traced else self._object(value)
+
+
+def _writes_to_constant(node: fx.Node) -> bool:
+    """A graph would keep such a tensor, and its changes, from call to call."""
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    if not (name.endswith("_") or name in ("inplace", "setitem") or node.kwargs.get("inplace")):
+        return False
+    while node.all_input_nodes:
+        node = node.all_input_nodes[0]
+        if node.op != "call_method" and node.target not in (operator.getitem, getattr):
+            break
+    return isinstance(node.target, primitives.Constant)
 
 
 def _is_method(func: Any, name: str) -> bool:

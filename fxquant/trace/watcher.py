@@ -90,10 +90,16 @@ class Watcher:
         if code not in self._seen:
             self._seen.add(code)
             self._shadow_globals(frame)
-        return self._on_line if bytecode.notable_lines(code) else None
+        lines = bytecode.notable_lines(code)
+        frame.f_trace_opcodes = any(line.tests_own_result for line in lines.values())
+        return self._on_line if lines else None
 
     def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
         line = bytecode.notable_lines(frame.f_code).get(frame.f_lineno)
+        if event == "opcode" and line is not None:
+            for test in (t for t in line.identity_tests if t.offsets.start == frame.f_lasti):
+                for name in test.names:
+                    self._check_identity(frame.f_locals.get(name), test)
         if event != "line" or line is None:
             return self._on_line
         scope = frame.f_locals

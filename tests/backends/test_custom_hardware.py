@@ -58,7 +58,7 @@ def test_the_file_holds_what_hardware_needs(tmp_path):
         127,
     )
     assert tensors[layer["weight"]].dtype == tensors[layer["bias"]].dtype == torch.int8
-    # One output value by hand, in Python's own integers, as docs/integer-format.md defines it.
+    # One output value by hand, in Python's own integers, as docs/runtimes/reference.md defines it.
     patch = tensors[f"vectors/{layer['inputs'][0]}"][0, :, :3, :3] - layer["input_zero_points"][0]
     for channel in range(8):
         weight, bias, up, multiplier, down = (

@@ -108,3 +108,19 @@ def test_torchs_own_exporters_take_a_converted_model(name):
     assert sqnr(converted(x), torch.export.export(converted, (x,)).module()(x)) > 60
     if hasattr(torch.jit, "trace"):
         assert sqnr(converted(x), torch.jit.trace(converted, x)(x)) > 60
+
+
+@pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
+@pytest.mark.parametrize(
+    "middle", [nn.AvgPool2d(3, 2, 1, ceil_mode=True), nn.AvgPool2d(3, 2, 1), nn.Conv2d(4, 4, 3)]
+)
+def test_what_is_float_in_the_plan_is_not_made_integer_by_the_runtime(target, middle):
+    pytest.importorskip(target)
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), middle, nn.Conv2d(4, 4, 1)), images() + 1
+    config = fxquant.Config(keep_float=["1"] * isinstance(middle, nn.Conv2d))
+    converted = fxquant.convert(calibrated(model, x, target=target, config=config))
+    if target == "openvino" and getattr(middle, "ceil_mode", False):  # wrong there even in float
+        with pytest.raises(fxquant.ExportError, match="differs"):
+            fxquant.lower(converted, x)
+    else:
+        assert sqnr(converted(x), fxquant.lower(converted, x)(x)) > 48

@@ -21,7 +21,7 @@ FUNCTIONS = {
     "hardswish": F.hardswish,
     "silu": F.silu,
     "global_avg_pool": lambda x: F.adaptive_avg_pool2d(x, 1),
-    "avg_pool": lambda x: F.avg_pool2d(x, 3, 2, 1),
+    "avg_pool": lambda x: F.avg_pool2d(x, 3, 2),
     "max_pool": lambda x: F.max_pool2d(x, 3, 2, 1),
     "interpolate": lambda x: F.interpolate(x, scale_factor=2.0),
     "pad": lambda x: F.pad(x, (1, 2, 0, 1)),
@@ -30,7 +30,7 @@ PAIRS = {
     "add": torch.add,
     "mul": torch.mul,
     "matmul": torch.matmul,
-    "cat": lambda a, b: torch.cat([a, b], 2),
+    "cat": lambda a, b: torch.cat([a[:, :4], b[:, 4:]], 1),
 }
 
 
@@ -107,10 +107,8 @@ def on_onnxruntime(converted, x, folder, kind):
         pytest.skip("this CPU has no VNNI")
     fxquant.export(converted, folder / "m.onnx", x)
     (output,), ops = run_onnx(folder / "m.onnx", x)
-    # Nothing leaves the integers on the way, except for the float result of a matmul.
-    assert (
-        ops.count("QuantizeLinear") == 1 + (kind == "matmul") and ops.count("DequantizeLinear") <= 1
-    )
+    # Nothing leaves the integers on the way.
+    assert ops.count("QuantizeLinear") == 1 and ops.count("DequantizeLinear") <= 1
     assert not {"Conv", "FusedConv", "ConvTranspose", "Gemm", "MatMul"} & set(ops)
     return output
 

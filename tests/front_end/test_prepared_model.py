@@ -115,6 +115,15 @@ def test_wrappers_are_taken_off(wrap):
     assert set(model.state_dict()) < set(fxquant.auto_prepare(wrap(model)).state_dict())
 
 
+def test_compiled_children_are_quantized_and_scripted_ones_are_reported():
+    model = nn.Sequential(torch.compile(nn.Conv2d(3, 3, 1)), nn.Conv2d(3, 3, 1))
+    if hasattr(torch.jit, "script"):
+        model[1] = torch.jit.script(model[1])
+        assert "scripted" in rows(model)["1"]["reason"]
+    assert rows(model)["0._orig_mod"]["status"] == "quantized"
+    assert fxquant.convert(calibrated(model, images()))(images()).shape == (4, 3, 8, 8)
+
+
 def test_a_traced_graph_module_can_be_prepared():
     model = torch.fx.symbolic_trace(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)))
     assert rows(model, images())["1"]["pattern"] == "conv_bn"

@@ -20,7 +20,15 @@ ONE_GRAPH = (
     - {
         *("shape_branch", "len_and_star_shape", "loop_over_frames", "cached_grid", "no_grad_block"),
         *("checkpointed_block", "stock_transformer", "child_returns_none", "hook_sets_attribute"),
-        *("iterated_sequential", "layer_drop", "custom_backward", "bare_weights_in_python"),
+        *(
+            "iterated_sequential",
+            "layer_drop",
+            "custom_backward",
+            "bare_weights_in_python",
+            "checkpointed_function",
+            "legacy_constant",
+            "type_tests",
+        ),
     }
 )
 

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 from torchvision.ops import FrozenBatchNorm2d, StochasticDepth
 
 from support.traps import (
@@ -313,3 +314,27 @@ class TiedEmbedding(nn.Module):
 
     def forward(self, ids):
         return self.out(self.embed(ids).tanh())
+
+
+@case(image, "A checkpointed function uses a weight directly, and runs again in backward.")
+class CheckpointedFunction(ConvNet):
+    def forward(self, x):
+        def stem(x):
+            return F.conv2d(x, self.stem.weight, self.stem.bias).relu()
+
+        return self.head(checkpoint(stem, x, use_reentrant=False))
+
+
+@case(image, "A tensor from a constructor that tracing cannot see is written to.")
+class LegacyConstant(ConvNet):
+    def forward(self, x):
+        gain = torch.Tensor([1.0])
+        gain += x.detach().abs().mean()
+        return self.head(self.stem(x)) * gain
+
+
+@case(image, "A proxy has another type than a tensor, and prints differently.")
+class TypeTests(ConvNet):
+    def forward(self, x):
+        x = x if f"{x.device}" == "cpu" and type(y := x + 1) is type(x) else -y
+        return self.head(self.stem(x))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 import onnx_ir.passes.common
+import onnxscript.optimizer
 import torch
 from torch import nn
 
@@ -62,8 +63,11 @@ def build(model: nn.Module, example: Arguments, options: ExportOptions) -> ir.Mo
                 input_names=capture.input_names(model, example),
                 opset_version=translation.OPSET,
                 custom_translation_table=translation.TABLE,
+                optimize=False,
                 verbose=False,
             )
+            assert exported is not None
+            _simplify(exported.model)
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
         while cause.__cause__ is not None:
@@ -71,8 +75,8 @@ def build(model: nn.Module, example: Arguments, options: ExportOptions) -> ir.Mo
         raise ExportError(
             f"ONNX has no form for one of the model's ops ({first_line(cause)}). Replace that op."
         ) from error
-    assert exported is not None
     graph = exported.model.graph
+    kernels.fence_float_ops(graph, is_for_openvino)
     if not is_for_openvino:  # which fuses the plain form best
         kernels.choose_integer_ops(graph)
         movement.move_integers(graph)
@@ -81,6 +85,22 @@ def build(model: nn.Module, example: Arguments, options: ExportOptions) -> ir.Mo
     kernels.pack_narrow_weights(graph)
     _tidy(exported.model, axes)
     return exported.model
+
+
+def _simplify(model: ir.Model) -> None:
+    """Only what makes constants of constants: the exporter's other rewrites are slow."""
+    common = ir.passes.common
+    common.InlinePass()(model)
+    onnxscript.optimizer.fold_constants(model)
+    for step in (
+        common.IdentityEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+    ):
+        step(model)
 
 
 def _tidy(model: ir.Model, axes: list[dict[int, str]]) -> None:

@@ -3,8 +3,35 @@
 import numpy
 import onnx_ir as ir
 
-from fxquant.backends.onnx import editing
+from fxquant.backends.onnx import editing, movement
 from fxquant.backends.onnx.editing import activation_source, array_of, before, constant
+
+
+def fence_float_ops(graph: ir.Graph, is_for_openvino: bool) -> None:
+    """Runtimes turn an op between two quantizers into an integer one. These must stay float."""
+    for node in list(graph):
+        if node.op_type == "AveragePool":
+            counts_padding = node.attributes.get_int("count_include_pad", 0)
+            is_padded = any(node.attributes.get_ints("pads", []))
+            stays_float = (counts_padding and node.attributes.get_int("ceil_mode", 0)) or (
+                is_for_openvino and is_padded
+            )
+        else:
+            is_layer = node.op_type in ("Conv", "ConvTranspose", "Gemm")
+            stays_float = is_layer and not editing.producer(node.inputs[1], "DequantizeLinear")
+        if stays_float and _comes_from_integers(node.inputs[0]):
+            lowest = constant(graph, numpy.float32("-inf"))
+            node.replace_input_with(0, before(node, "Max", node.inputs[0], lowest))
+
+
+def _comes_from_integers(value: ir.Value | None) -> bool:
+    while (
+        value is not None
+        and (node := value.producer()) is not None
+        and node.op_type in movement.ON_INTEGERS
+    ):
+        value = node.inputs[0]
+    return activation_source(value) is not None
 
 
 def choose_integer_ops(graph: ir.Graph) -> None:

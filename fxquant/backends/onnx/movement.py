@@ -7,6 +7,7 @@ from fxquant.backends.onnx.editing import activation_source, array_of
 
 _REARRANGING = {"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "DepthToSpace", "Slice"}
 _MOVING = _REARRANGING | {"Split", "Gather", "Expand", "MaxPool"}
+ON_INTEGERS = _MOVING | {"Relu", "Pad", "Resize"}
 _KERNELS = {"Conv", "Gemm", "GlobalAveragePool"}
 
 

@@ -1,4 +1,4 @@
-"""Builds the integer format from a model's ATen graph. docs/integer-format.md defines it."""
+"""Builds the integer format from a model's ATen graph. docs/runtimes/reference.md defines it."""
 
 import operator
 from typing import Any

@@ -88,7 +88,8 @@ class _Lowering:
                 and len(others) == 1
                 and layer.layout.kind == "conv2d"
             )
-            if step.meta.get("kind") in _ACTIVATIONS or (is_sum and self._source_grid(others[0])):
+            is_activation = step.meta.get("kind") in _ACTIVATIONS and layer.layout.kind == "conv2d"
+            if is_activation or (is_sum and self._source_grid(others[0])):
                 return [node, step, end]
         return [node]
 
