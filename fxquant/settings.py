@@ -19,9 +19,13 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}. Check the path.") from error
     try:
-        return tomllib.loads(_decode(raw).replace("\r\n", "\n").replace("\r", "\n"))
+        text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
+        data = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}.") from error
+    if not text.strip():
+        raise ConfigError(f"{path} is empty. Was it saved whole?")
+    return data
 
 
 def _decode(raw: bytes) -> str:

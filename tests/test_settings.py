@@ -53,6 +53,7 @@ def test_overrides_by_glob_and_by_type_with_the_later_one_winning():
         CONFIG.replace("\n", "\r\n").encode(),
         CONFIG.replace("\n", "\r").encode(),
         CONFIG.upper().encode(),
+        CONFIG.replace(" =", "\N{NO-BREAK SPACE}=").encode(),
         CONFIG.replace("_", "-").encode(),
     ],
 )
@@ -81,6 +82,7 @@ def test_a_config_round_trips(tmp_path):
         ("[overrides]\nhead = { bits = 4 }", "overrides.head: unknown key 'bits'"),
         ("[overrides.head.inner]\nweight_bits = 4", "in quotes"),
         ("weight_bits = 4\nWeight_Bits = 5", "given twice"),
+        ("", "is empty"),
         ("weight_bits 4", "not valid TOML.*line 1"),
     ],
 )

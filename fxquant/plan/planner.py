@@ -7,7 +7,7 @@ from torch import fx, nn
 
 from fxquant.formats import ActivationFormat, Layout, WeightFormat
 from fxquant.normalize.aliasing import written_by
-from fxquant.normalize.op import ARITHMETIC, CONVOLUTIONS, MOVEMENT, WEIGHTED, data_users, op_of
+from fxquant.normalize.op import CONVOLUTIONS, MOVEMENT, WEIGHTED, data_users, op_of
 from fxquant.normalize.spellings import passes_gradient_at_limits
 from fxquant.plan import balancing, rows, units
 from fxquant.plan.context import Context
@@ -37,24 +37,30 @@ class _Planner:
 
     def run(self) -> Plan:
         for node in self.graph.nodes:
-            unit = self.units.of.get(node)
-            if unit is not None and unit not in self.statuses:
-                self.statuses[unit] = self._decide(unit)
-            status = "float" if unit is None else self.statuses[unit]
-            if unit is not None and status == "quantized":
-                self._quantize(unit, node)
-            elif unit is not None and status == "passthrough":
-                self._pass_through(node)
-            elif unit is not None or node.op == "output":
+            if (unit := self.units.of.get(node)) is not None:
+                self._place(unit, node)
+            elif node.op == "output":
                 self._dequantize_inputs(node)
-            if unit is not None and unit.role in (Role.LAYER, Role.WEIGHTS_ONLY):
-                self._quantize_weight(unit, node)
             for written in written_by(node):
                 self._forget(written)
         balancing.mark(self.plan, self.units)
         self.context.planned.update(self.plan.quantizers)
         rows.fill(self.plan, self.graph, self.units, self.statuses, self.context)
         return self.plan
+
+    def _place(self, unit: Unit, node: fx.Node) -> None:
+        if unit not in self.statuses:
+            self.statuses[unit] = self._decide(unit)
+        if self.statuses[unit] == "quantized":
+            self._quantize(unit, node)
+        elif self.statuses[unit] == "passthrough":
+            self._pass_through(node)
+        else:
+            self._dequantize_inputs(node)
+        if unit.role in (Role.LAYER, Role.WEIGHTS_ONLY):
+            self._quantize_weight(unit, node)
+        elif unit.role is Role.ARITHMETIC and node is unit.main and self.flow.is_usable(unit):
+            self.plan.arithmetic.add(node)
 
     def _decide(self, unit: Unit) -> Status:
         if unit.role is Role.FLOAT:
@@ -148,8 +154,6 @@ class _Planner:
         for user, value in unit.inputs():
             if user is node and (edge := self._integer_edge(unit, value)):
                 self.plan.edges.setdefault(node, {}).setdefault(value, edge)
-        if node is unit.main and op_of(node).kind in ARITHMETIC and unit.is_one_kernel:
-            self.plan.arithmetic.add(node)
         if node is not unit.last:
             return
         if unit.support.gated:

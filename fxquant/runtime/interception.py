@@ -31,8 +31,7 @@ _thread = _Thread()
 @contextlib.contextmanager
 def intercepting(store: Store, weights: list[Weight]) -> Iterator[None]:
     """``weights`` are those inside the module whose forward is about to run."""
-    known = store.weights_by_id
-    if not store.is_converted and any(id(weight.tensor()) not in known for weight in weights):
+    if not store.is_converted and not all(_known(store, w.tensor()) for w in weights):
         store.weights_by_id = {id(w.tensor()): w for w in reversed(store.weights.values())}
     outer = _thread.mode
     if outer is not None and outer.store is store:
@@ -45,6 +44,12 @@ def intercepting(store: Store, weights: list[Weight]) -> Iterator[None]:
             yield
     finally:
         _thread.mode = outer
+
+
+def _known(store: Store, value: Any) -> Weight | None:
+    """Copying or sharding a model replaces its parameters, and an id may be used again."""
+    weight = store.weights_by_id.get(id(value))
+    return weight if weight is not None and weight.tensor() is value else None
 
 
 def run_unintercepted(function: Callable[..., Any], *args: Any) -> Any:
@@ -108,8 +113,7 @@ class _Interceptor(TorchFunctionMode):
     def _find(self, value: Any) -> Weight | None:
         if self.store.is_converted:
             return self.store.weights.get(getattr(value, WEIGHT_TAG, ""))
-        weight = self.store.weights_by_id.get(id(value))
-        return weight if weight is not None and weight.tensor() is value else None
+        return _known(self.store, value)
 
     def _reads_weight(self, values: Any) -> bool:
         return any(

@@ -6,7 +6,6 @@ from support import zoo
 from support.checks import Small, calibrated, images, rows
 
 import fxquant
-from fxquant.layers.ops import Add, Cat, Mul
 from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.weighted import Layer
 
@@ -27,11 +26,13 @@ def test_the_report_and_the_prepared_model_agree(name):
     assert {m.name for m in ran if isinstance(m, Layer)} == {
         row["name"] for row in ops if row["weight_bits"]
     }
-    assert sum(isinstance(m, Add | Mul | Cat) for m in ran) == len(reported(("add", "mul", "cat")))
+    rounded = {m.name for m in ran if isinstance(m, Quantizer)}
+    sums = [row["name"] for row in ops if row["op"] in ("add", "mul", "cat")]
+    assert [name for name in sums if f"{name}.output" in rounded] == [
+        row["name"] for row in reported(("add", "mul", "cat"))
+    ]
     assert len(norms) == len(reported(("batch_norm",), "float")) == 0
-    assert {m.name for m in ran if isinstance(m, Quantizer)} == {
-        q for row in ops for q in row["quantizers"]
-    }
+    assert rounded == {q for row in ops for q in row["quantizers"]}
     assert all(row["reason"] and ".py:" in row["source"] for row in ops if row["status"] == "float")
 
 

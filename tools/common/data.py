@@ -74,7 +74,7 @@ def scenes(count: int, size: int, is_test: bool) -> Scenes:
     """A handwritten digit over a crop of a photograph. Tests use other digits and other crops."""
     from sklearn.datasets import load_sample_images
 
-    generator, (glyphs, labels) = torch.Generator().manual_seed(is_test), digits(is_test)
+    generator, (glyphs, labels) = torch.Generator().manual_seed(int(is_test)), digits(is_test)
     photos = torch.tensor(numpy.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
     photos = photos[..., 420:] if is_test else photos[..., :420]
 

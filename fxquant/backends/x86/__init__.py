@@ -40,7 +40,7 @@ def lower_in_process(model: nn.Module) -> nn.Module:
     for region in store.regions.values():
         for variant in region.variants:
             if variant.program is not None:
-                variant.program = Program(lower_graph(variant.program.graph, region.module, store))
+                variant.program = Program(lower_graph(variant.program.graph, region.module))
             # As in any other runtime, what is lowered no longer follows the model's attributes.
             variant.guards = Guards(variant.guards.answers)
     for weight in store.weights.values():

@@ -13,19 +13,18 @@ from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.layers.quantizer import covers
 from fxquant.normalize.constants import fetch
 from fxquant.normalize.spellings import bind_options
-from fxquant.runtime.store import STORE, Store
 
 _ACTIVATIONS = {"hardswish": "hardswish", "silu": "swish"}
 _ON_CODES = {"reshape", "transpose", "permute", "identity", "dropout", "shape", "size"}
 
 
-def lower_graph(graph: fx.Graph, module: nn.Module, store: Store) -> fx.Graph:
-    return _Lowering(module, store).run(graph)
+def lower_graph(graph: fx.Graph, module: nn.Module) -> fx.Graph:
+    return _Lowering(module).run(graph)
 
 
 class _Lowering:
-    def __init__(self, module: nn.Module, store: Store) -> None:
-        self.module, self.store, self.graph = module, store, fx.Graph()
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.graph = module, fx.Graph()
         self.floats: dict[fx.Node, fx.Node] = {}
         self.codes: dict[fx.Node, tuple[fx.Node, Codes]] = {}
         self.chains: dict[fx.Node, list[fx.Node]] = {}  # by their last node
@@ -107,14 +106,9 @@ class _Lowering:
         kernel = Kernel(
             self._callee(first), source[1], result, activation, summand and summand[1], owns_summand
         )
-        attribute = self.store.provide(
-            "kernel", self._callee(first).name, lambda: kernel, id(kernel)
-        )
         args = (source[0],) if summand is None else (source[0], summand[0])
         options = fx.node.map_arg(first.kwargs, self._as_float)
-        new = self.graph.create_node(
-            "call_module", f"{STORE}.{attribute}", args, options, attribute
-        )
+        new = self.graph.call_function(kernel, args, options)
         self.finished.add(first)
         if result is None:
             self.floats[last] = new
@@ -135,6 +129,8 @@ class _Lowering:
         has_codes = isinstance(source, fx.Node) and source in self.codes
         if (grid := self._grid_of(node)) and isinstance(source, fx.Node):
             self._set_codes(node, self._on_grid(source, grid), grid)
+        elif isinstance(callee, ops.Dequantize):
+            self.floats[node] = self._as_float(node.all_input_nodes[0])
         elif isinstance(callee, ops.Cat) and (grid := self._grid_of(_only_user(node))):
             parts = [self._on_grid(part, grid) for part in node.args]  # type: ignore[arg-type]
             options = fx.node.map_arg(node.kwargs, self._as_float)

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 
@@ -75,8 +75,13 @@ def can_run(layer: IntegerLayer) -> bool:
     )
 
 
-class Kernel(nn.Module):
-    """A layer with its activation, its residual add and its output quantizer."""
+class Kernel:
+    """A layer with its activation, its residual add and its output quantizer.
+
+    It is no module, as calling one costs a noticeable part of a small kernel's time.
+    """
+
+    __name__ = "kernel"
 
     def __init__(
         self,
@@ -87,8 +92,7 @@ class Kernel(nn.Module):
         summand: Codes | None = None,
         owns_summand: bool = False,  # nothing reads it afterwards
     ) -> None:
-        super().__init__()
-        vars(self)["layer"] = layer
+        self.layer = layer
         self.source, self.result, self.activation, self.summand = (
             source,
             result,
@@ -101,7 +105,7 @@ class Kernel(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "plan": None}  # oneDNN's packed tensors cannot be copied
 
-    def forward(
+    def __call__(
         self, x: Tensor, summand: Tensor | None = None, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
         if self.plan is None or self.plan.key != (x.shape, options):
@@ -109,7 +113,7 @@ class Kernel(nn.Module):
         _, margins, adds_channel, weight, own_bias, rest = self.plan
         bias = own_bias if bias is None else bias.detach().float()
         if margins is None:
-            return _OPS.qlinear_pointwise(x, *weight, bias, *rest, self.activation, [], "")
+            return _OPS.qlinear_pointwise.default(x, *weight, bias, *rest, self.activation, [], "")
         is_batched = x.dim() == len(margins) // 2 + 2
         x = x if is_batched else x[None]
         x = F.pad(x, margins, value=self.source.zero_point) if any(margins) else x
@@ -127,7 +131,7 @@ class Kernel(nn.Module):
         return y if is_batched else y[0]
 
     def _plan_for(self, x: Tensor, options: dict[str, Any]) -> "_CallPlan":
-        layer: IntegerLayer = vars(self)["layer"]
+        layer = self.layer
         scale = layer.scale.expand(len(layer.codes)).contiguous()
         rest = (*(self.result or (1.0, 0)), None if self.result else torch.float32)
         adds_channel = (
