@@ -20,8 +20,11 @@ with capture.quiet():
     import torch.ao.quantization.fx._decomposed  # registers torch.ops.quantized_decomposed
     from executorch import exir, runtime
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir.passes.constant_prop_pass import constant_prop_pass
 
 _OPS = torch.ops.quantized_decomposed
+_FENCED = ("cat", "upsample_bilinear", "sub", "mean", "adaptive_avg_pool", "avg_pool")
+_LOWEST_FLOAT = torch.finfo(torch.float32).min
 
 
 def write(model: nn.Module, path: Path, example: Arguments, options: ExportOptions) -> Runner:
@@ -41,8 +44,9 @@ def build(model: nn.Module, example: Arguments) -> Any:
         elif isinstance(module, IntegerLayer):
             _Layer.adopt(module)
     program = capture.capture(model, example)
-    _give_each_user_its_own_dequantize(program.graph_module)
-    return delegate(program)
+    _arrange_for_partitioner(program.graph_module)
+    # A bias that a Python forward computes must be a constant for its layer to be delegated.
+    return delegate(constant_prop_pass(program, {_OPS.dequantize_per_channel.default}))
 
 
 def delegate(program: Any) -> Any:
@@ -75,14 +79,23 @@ def runner(program: bytes) -> Runner:
     return run
 
 
-def _give_each_user_its_own_dequantize(module: Any) -> None:
-    """The partitioner takes a dequantize into the partition of its one user."""
-    for node in module.graph.find_nodes(
-        op="call_function", target=_OPS.dequantize_per_tensor.default
-    ):
-        for user in list(node.users)[1:]:
-            with module.graph.inserting_after(node):
-                user.replace_input_with(node, module.graph.node_copy(node))
+def _arrange_for_partitioner(module: Any) -> None:
+    """It takes a dequantize into the partition of its one user, and any op between two quantizers
+    for an integer one, even if it then cannot load that."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=_OPS.dequantize_per_tensor.default):
+        for user in list(node.users):
+            with graph.inserting_before(user):
+                own = graph.node_copy(node)
+                is_enclosed = any(
+                    after.target is _OPS.quantize_per_tensor.default for after in user.users
+                )
+                if is_enclosed and getattr(user.target, "__name__", "").startswith(_FENCED):
+                    own = graph.call_function(torch.ops.aten.clamp.default, (own, _LOWEST_FLOAT))
+                    own.meta.update(node.meta)
+                user.replace_input_with(node, own)
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
     module.recompile()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Protocol
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxquant.copying import Attachment, Owned
 from fxquant.errors import FallbackWarning
@@ -93,9 +93,10 @@ class Region(Attachment):
         variant = None if arguments is None else self._variant_for(arguments)
         is_active = self.store.switches.is_active
         if variant is not None and variant.program is not None and arguments is not None:
-            if is_active:
-                self.ran_graph = True
             values = [arguments[name] for name in self.signature.names]
+            # An empty batch, such as a detector's when it finds nothing, shows a quantizer nothing.
+            if is_active and not any(isinstance(v, Tensor) and not v.numel() for v in values[:1]):
+                self.ran_graph = True
             return run_unintercepted(variant.program.run, self.module, *values)
         if not is_active:
             return self.detached()(*args, **kwargs)

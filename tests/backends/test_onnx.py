@@ -124,3 +124,13 @@ def test_what_is_float_in_the_plan_is_not_made_integer_by_the_runtime(target, mi
             fxquant.lower(converted, x)
     else:
         assert sqnr(converted(x), fxquant.lower(converted, x)(x)) > 48
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_attention_on_five_axes_exports(is_causal, tmp_path):
+    def attend(m, x):
+        return F.scaled_dot_product_attention(*m.qkv(x).chunk(3, -1), is_causal=is_causal)
+
+    x = torch.randn(2, 2, 2, 5, 4)
+    converted = exported(Net(attend, qkv=nn.Linear(4, 12)), x, tmp_path / "m.onnx")
+    assert sqnr(converted(x), run_onnx(tmp_path / "m.onnx", x)[0]) > 80

@@ -237,6 +237,15 @@ def test_an_unreached_branch_is_named_when_converting():
     assert torch.equal(quietly(converted, x), model(x))
 
 
+def test_a_layer_that_saw_only_empty_batches_counts_as_unreached():
+    def body(m, x):
+        y = m.a(x)
+        return m.b(y[: int((y > 99).sum())])
+
+    with pytest.warns(fxquant.FallbackWarning, match="first: b"):
+        fxquant.convert(calibrated(Net(body, a=nn.Conv2d(3, 4, 1), b=nn.Conv2d(4, 4, 1)), images()))
+
+
 def test_a_deep_model_needs_no_recursion():
     model = nn.Sequential(*(layer for _ in range(600) for layer in (nn.Linear(2, 2), nn.ReLU())))
     prepared = fxquant.auto_prepare(model)

@@ -7,6 +7,7 @@ import numpy
 import onnx_ir as ir
 import torch
 from onnxscript import opset21 as op
+from torch import Tensor
 
 import fxquant.layers.integer  # noqa: F401 - defines torch.ops.fxquant
 
@@ -48,4 +49,25 @@ def with_plain_attention(program: Any) -> Any:
     calls = program.graph.find_nodes(op="call_function", target=attention)
     if all(call.meta["val"].dim() == 4 for call in calls):
         return program
-    return program.run_decompositions({attention: attention.decompose})
+    return program.run_decompositions({attention: _attention})
+
+
+def _attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = scores.new_ones(scores.shape[-2:]).tril().bool()
+    if attn_mask is not None:
+        is_boolean = attn_mask.dtype is torch.bool
+        scores = scores.masked_fill(~attn_mask, -torch.inf) if is_boolean else scores + attn_mask
+    return scores.softmax(-1) @ v
