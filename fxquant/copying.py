@@ -66,7 +66,7 @@ class _Copier:
             vars(new).update({name: self.copy(item) for name, item in vars(value).items()})
             # A compiled call is bound to the original module.
             vars(new).pop("_compiled_call_impl", None)
-            if "_orig_mod" in vars(new).get("_modules", ()):
+            if isinstance(value, nn.Module) and type(value).__name__ == "OptimizedModule":
                 vars(new)["forward"] = new._modules["_orig_mod"].__call__
         else:
             new = self.copies[id(value)] = self._copy_other(value)

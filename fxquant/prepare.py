@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx, nn
 
-from fxquant import assembly, targets
+from fxquant import assembly, targets, wrappers
 from fxquant.compiler import Compiler
 from fxquant.config import Config, Selection
 from fxquant.copying import structural_copy
@@ -51,7 +51,7 @@ def auto_prepare(
     """
     if copy and inplace:
         raise ConfigError("copy and inplace exclude each other. Give one of them.")
-    model = usable(model)
+    model = usable(model, inplace)
     config = (
         Config.from_toml(config) if isinstance(config, str | os.PathLike) else config or Config()
     )
@@ -171,7 +171,7 @@ def _children_first(module: nn.Module, path: str) -> list[str]:
     ]
 
 
-def usable(model: Any) -> nn.Module:
+def usable(model: Any, inplace: bool = False) -> nn.Module:
     if isinstance(model, Mapping):
         raise ModelError(
             "auto_prepare() got a state_dict. Build the model, call model.load_state_dict(...), "
@@ -184,8 +184,8 @@ def usable(model: Any) -> nn.Module:
             else "Pass a torch.nn.Module."
         )
         raise ModelError(f"auto_prepare() got a {type(model).__name__}, not a model. {hint}")
-    model = _unwrapped(model)
-    if isinstance(model, torch.jit.ScriptModule):
+    model = wrappers.innermost(model) if inplace else wrappers.disarmed(model)
+    if isinstance(wrappers.innermost(model), torch.jit.ScriptModule):
         raise ModelError(
             "auto_prepare() got a TorchScript module. Pass the model from before scripting."
         )
@@ -212,16 +212,6 @@ def _is_quantized_by_torch(module: nn.Module) -> bool:
     return hasattr(module, "weight_fake_quant") or (
         is_integer and "FloatFunctional" not in type(module).__name__
     )
-
-
-def _unwrapped(model: nn.Module) -> nn.Module:
-    while True:
-        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-            model = model.module
-        elif "_orig_mod" in model._modules:  # torch.compile
-            model = model.get_submodule("_orig_mod")
-        else:
-            return model
 
 
 def _check_bits(selection: Selection, target: Target) -> None:

@@ -215,7 +215,10 @@ def main() -> None:
     )
     parser.add_argument("benchmarks", nargs="+", choices=benchmarks)
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--skip", nargs="+", default=[], choices=TRAINED, help="in qat and compile")
     options = parser.parse_args()
+    for name in options.skip:
+        del TRAINED[name]
     warnings.simplefilter("ignore")
     torch.set_num_threads(options.threads)
     for name in options.benchmarks:

@@ -110,9 +110,14 @@ def test_attributes_methods_and_signature_survive():
 
 
 @pytest.mark.parametrize("wrap", [nn.DataParallel, torch.compile])
-def test_wrappers_are_taken_off(wrap):
-    model = Small()
-    assert set(model.state_dict()) < set(fxquant.auto_prepare(wrap(model)).state_dict())
+def test_a_wrapped_model_keeps_its_keys_and_is_one_graph(wrap):
+    model, x = Small(), images()
+    prepared = calibrated(wrapped := wrap(model), x, example=True, copy=True)
+    assert set(wrapped.state_dict()) < set(prepared.state_dict())
+    assert not fxquant.inspect(prepared).summary["python_forwards"]
+    assert sqnr(prepared(x), fxquant.convert(prepared)(x)) > 60
+    with fxquant.disabled(prepared):
+        assert sqnr(step(model.train(), (x,)), step(prepared.train(), (x,))) > 100
 
 
 def test_compiled_children_are_quantized_and_scripted_ones_are_reported():

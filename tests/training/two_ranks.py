@@ -1,5 +1,6 @@
 """Run by test_two_ranks, under torchrun. Rank 1's data is ten times as large as rank 0's."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -41,6 +42,9 @@ if __name__ == "__main__":
     dist.init_process_group("gloo")
     train(nn.parallel.DistributedDataParallel(prepared := prepare()))
     check(prepared)
+
+    with pytest.raises(fxquant.ModelError, match="before wrapping"):
+        fxquant.auto_prepare(nn.parallel.DistributedDataParallel(nn.Linear(2, 2)))
 
     fxquant.calibrate(prepared := prepare(), [batch()])
     check(prepared)
