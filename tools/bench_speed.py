@@ -7,7 +7,6 @@ import argparse
 import copy
 import gc
 import multiprocessing
-import resource
 import tempfile
 import time
 import tracemalloc
@@ -156,7 +155,9 @@ def x86() -> None:
 def runtimes() -> None:
     """Batch 1, beside float in the same runtime."""
     for target in ("onnxruntime_vnni", "openvino", "xnnpack", "reference"):
-        for name in ("ResNet-18", "MobileNetV3-Small"):
+        # ExecuTorch takes many minutes over a model with many float islands.
+        is_slow = target in ("xnnpack", "reference")
+        for name in ("ResNet-18", "MobileNetV3-Small")[: 1 if is_slow else 2]:
             model, ours, x = converted(name, target)
             exact = in_float(model, x, fxquant.Target.named(target))
             report(f"{target}, {name}", {"fxquant": fxquant.lower(ours, x), "float": exact}, x)
@@ -194,7 +195,8 @@ def prepare() -> None:
 def peak_megabytes(count: int) -> float:
     prepared = fxquant.auto_prepare(torchvision.models.resnet18())
     fxquant.calibrate(prepared, (torch.randn(10, 3, 64, 64) for _ in range(count)))
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    # Linux's own figure: that of getrusage is inherited from the parent.
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def calibrate() -> None:

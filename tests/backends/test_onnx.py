@@ -134,3 +134,10 @@ def test_attention_on_five_axes_exports(is_causal, tmp_path):
     x = torch.randn(2, 2, 2, 5, 4)
     converted = exported(Net(attend, qkv=nn.Linear(4, 12)), x, tmp_path / "m.onnx")
     assert sqnr(converted(x), run_onnx(tmp_path / "m.onnx", x)[0]) > 80
+
+
+def test_a_3d_convolution_without_a_bias_exports(tmp_path):
+    prepared = fxquant.auto_prepare(nn.Conv3d(4, 4, 1, bias=False))
+    fxquant.calibrate(prepared, [x := torch.randn(1, 4, 2, 2, 2)], tune_weights=False)
+    fxquant.export(fxquant.convert(prepared), tmp_path / "m.onnx", x)
+    assert "QLinearConv" in run_onnx(tmp_path / "m.onnx", x)[1]

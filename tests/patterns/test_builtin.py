@@ -64,7 +64,8 @@ def test_the_residual_form_fuses_where_the_target_has_it():
 
 
 def test_padding_becomes_part_of_the_convolution(tmp_path):
-    model, x = nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(3, 4, 3, 2), nn.ReLU()), images()
+    model = nn.Sequential(nn.ZeroPad2d((0, 1, 0, 1)), nn.Conv2d(4, 4, 3, 2), nn.ReLU())
+    x = torch.randn(2, 4, 8, 8)
     prepared = calibrated(model, x)
     assert fxquant.inspect(prepared).summary["fusions"] == {"pad_conv": 1}
     fxquant.export(fxquant.convert(prepared), tmp_path / "m.onnx", x)

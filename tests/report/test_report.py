@@ -27,10 +27,11 @@ def test_the_report_and_the_prepared_model_agree(name):
         row["name"] for row in ops if row["weight_bits"]
     }
     rounded = {m.name for m in ran if isinstance(m, Quantizer)}
-    sums = [row["name"] for row in ops if row["op"] in ("add", "mul", "cat")]
-    assert [name for name in sums if f"{name}.output" in rounded] == [
-        row["name"] for row in reported(("add", "mul", "cat"))
-    ]
+    # A fusion's quantizer follows its last op.
+    last = {row["group"] or row["name"]: row["name"] for row in ops}
+    for row in reported(("add", "mul", "cat")) + reported(("add", "mul", "cat"), "float"):
+        has_quantizer = f"{last[row['group'] or row['name']]}.output" in rounded
+        assert has_quantizer == (row["status"] == "quantized")
     assert len(norms) == len(reported(("batch_norm",), "float")) == 0
     assert rounded == {q for row in ops for q in row["quantizers"]}
     assert all(row["reason"] and ".py:" in row["source"] for row in ops if row["status"] == "float")

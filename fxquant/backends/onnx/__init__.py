@@ -76,6 +76,7 @@ def build(model: nn.Module, example: Arguments, options: ExportOptions) -> ir.Mo
             f"ONNX has no form for one of the model's ops ({first_line(cause)}). Replace that op."
         ) from error
     graph = exported.model.graph
+    kernels.drop_zero_biases(graph)
     kernels.fence_float_ops(graph, is_for_openvino)
     if not is_for_openvino:  # which fuses the plain form best
         kernels.choose_integer_ops(graph)

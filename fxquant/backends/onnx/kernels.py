@@ -7,6 +7,14 @@ from fxquant.backends.onnx import editing, movement
 from fxquant.backends.onnx.editing import activation_source, array_of, before, constant
 
 
+def drop_zero_biases(graph: ir.Graph) -> None:
+    """The exporter makes one up where there is none, and for Conv3d gives it a wrong shape."""
+    for node in graph:
+        bias = array_of(node.inputs[2]) if node.op_type == "Conv" and len(node.inputs) > 2 else None
+        if bias is not None and not bias.any():
+            node.resize_inputs(2)
+
+
 def fence_float_ops(graph: ir.Graph, is_for_openvino: bool) -> None:
     """Runtimes turn an op between two quantizers into an integer one. These must stay float."""
     for node in list(graph):
