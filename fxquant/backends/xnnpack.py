@@ -87,16 +87,21 @@ def _arrange_for_partitioner(module: Any) -> None:
         for user in list(node.users):
             with graph.inserting_before(user):
                 own = graph.node_copy(node)
-                is_enclosed = any(
-                    after.target is _OPS.quantize_per_tensor.default for after in user.users
-                )
-                if is_enclosed and getattr(user.target, "__name__", "").startswith(_FENCED):
+                if _would_be_misread(user, node):
                     own = graph.call_function(torch.ops.aten.clamp.default, (own, _LOWEST_FLOAT))
                     own.meta.update(node.meta)
                 user.replace_input_with(node, own)
         graph.erase_node(node)
     graph.eliminate_dead_code()
     module.recompile()
+
+
+def _would_be_misread(op: Any, source: Any) -> bool:
+    name = getattr(op.target, "__name__", "")
+    grids = [u.args[1:3] for u in op.users if u.target is _OPS.quantize_per_tensor.default]
+    if name.startswith("max_pool"):  # its integer kernel cannot change the grid
+        return any(grid != source.args[1:3] for grid in grids)
+    return bool(grids) and name.startswith(_FENCED)
 
 
 class _Quantizer(FixedQuantizer):
