@@ -1,20 +1,17 @@
 """Train torchvision's LR-ASPP to find handwritten digits in photographs, and deploy it in int8."""
 
-import argparse
 import copy
-import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
 import torchvision
 from common import data, peers
-from common.training import iou, mask_loss, train
-from rich.console import Console
-from rich.table import Table
+from common.outcome import Outcome, options_of, show, size_of
+from common.training import iou, mask_loss, predict, train
 from torch import Tensor, nn
 
 import fxquant
-from fxquant.timing.clock import race
 
 SIZE, BATCH = 96, 16
 
@@ -37,13 +34,8 @@ def save_picture(path: Path, scenes: data.Scenes, masks: list[Tensor]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("out"))
-    parser.add_argument("--steps", type=int, default=400, help="of float training")
-    options = parser.parse_args()
-    options.out.mkdir(parents=True, exist_ok=True)
-    warnings.simplefilter("ignore", FutureWarning)
-    torch.manual_seed(0)
+    options = options_of(__doc__)
+    steps = 20 if options.short else 400
     training, test = data.scenes(2000, SIZE, is_test=False), data.scenes(200, SIZE, is_test=True)
     batches, example = training.images[:320].split(BATCH), test.images[:1]
 
@@ -51,7 +43,7 @@ def main() -> None:
     model = torchvision.models.segmentation.lraspp_mobilenet_v3_large(
         num_classes=1, weights_backbone=None
     )
-    fit(model, training, options.steps, 4e-3)
+    fit(model, training, steps, 4e-3)
     torch.optim.swa_utils.update_bn(batches, model)  # its momentum is meant for longer runs
     baseline = copy.deepcopy(model).eval()
 
@@ -59,26 +51,21 @@ def main() -> None:
     prepared = fxquant.auto_prepare(model, batches[0][:2])
     fxquant.calibrate(prepared, batches)
     fxquant.freeze(prepared)
-    fit(prepared, training, options.steps // 10 + 1, 2e-5)
+    fit(prepared, training, steps // 10 + 1, 2e-5)
     int8_file = options.out / "segmenter_int8.onnx"
     fxquant.export(fxquant.convert(prepared), int8_file, example)
     float_file = peers.export_float(baseline, example, options.out / "segmenter_float.onnx")
 
     contenders = {
         "float (ONNX Runtime)": (peers.onnx_session(float_file), float_file),
-        "simulated (torch)": (lambda x: prepared(x)["out"], None),
+        "simulated (torch)": (lambda x: prepared(x)["out"], float_file),
         "deployed (ONNX Runtime)": (peers.onnx_session(int8_file), int8_file),
     }
-    table, masks = Table("model", "IoU", "size", "latency"), []
-    with torch.no_grad():
-        times = race({name: lambda run=run: run(example) for name, (run, _) in contenders.items()})
-        for name, (run, file) in contenders.items():
-            masks.append(torch.cat([run(image) for image in test.images.split(1)]) > 0)
-            size = (file or float_file).stat().st_size / 1e6
-            table.add_row(
-                name, f"{iou(masks[-1], test.masks):.4f}", f"{size:.2f} MB", f"{times[name]:.2f} ms"
-            )
-    Console().print(table)
+    outcomes, masks = {}, []
+    for name, (run, file) in contenders.items():
+        masks.append(predict(run, test.images, 1) > 0)
+        outcomes[name] = Outcome(iou(masks[-1], test.masks), size_of(file), partial(run, example))
+    show("IoU", outcomes)
     save_picture(picture := options.out / "masks.png", test, masks)
     print(f"{picture} shows, by row: images, true masks, float, simulated, deployed.")
 

@@ -63,25 +63,35 @@ def digits(is_test: bool) -> Labelled:
     return Labelled(images[chosen], torch.tensor(bundle.target)[chosen])
 
 
+def grey_images(is_bundled: bool) -> tuple[Labelled, Labelled]:
+    """Training and test images of 28 px: Fashion-MNIST, or the digits, which need no download."""
+    if not is_bundled:
+        return fashion_mnist("train"), fashion_mnist("t10k")
+    training, test = (
+        Labelled(F.interpolate(images, 28, mode="bilinear") * 2 - 1, labels)
+        for images, labels in map(digits, (False, True))
+    )
+    return training, test
+
+
 class Scenes(NamedTuple):
     images: Tensor
     masks: Tensor
     boxes: Tensor  # centre x, centre y and side, in pixels
-    classes: Tensor
 
 
 def scenes(count: int, size: int, is_test: bool) -> Scenes:
     """A handwritten digit over a crop of a photograph. Tests use other digits and other crops."""
     from sklearn.datasets import load_sample_images
 
-    generator, (glyphs, labels) = torch.Generator().manual_seed(int(is_test)), digits(is_test)
+    generator, glyphs = torch.Generator().manual_seed(int(is_test)), digits(is_test).images
     photos = torch.tensor(numpy.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
     photos = photos[..., 420:] if is_test else photos[..., :420]
 
     def below(limit: int) -> int:
         return int(torch.randint(limit, (), generator=generator))
 
-    images, masks, boxes, picks = [], torch.zeros(count, 1, size, size), [], []
+    images, masks, boxes = [], torch.zeros(count, 1, size, size), []
     for mask in masks:
         top, left = below(photos.shape[2] - size), below(photos.shape[3] - size)
         side, pick = size * 5 // 8 + below(size // 4), below(len(glyphs))
@@ -95,5 +105,4 @@ def scenes(count: int, size: int, is_test: bool) -> Scenes:
         crop = photos[below(len(photos)), :, top : top + size, left : left + size]
         images.append(crop.lerp(ink, 0.85 * mask) * 4 - 2)
         boxes.append((x + side / 2, y + side / 2, side))
-        picks.append(pick)
-    return Scenes(torch.stack(images), masks, torch.tensor(boxes), labels[picks])
+    return Scenes(torch.stack(images), masks, torch.tensor(boxes))

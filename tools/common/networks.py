@@ -173,9 +173,11 @@ class ResidualU(nn.Module):
 class NestedU(nn.Module):
     """The small U²-Net: seven saliency maps, the fused one first."""
 
-    def __init__(self, mid: int = 16, width: int = 64) -> None:
+    def __init__(
+        self, mid: int = 16, width: int = 64, depths: tuple[int, ...] = (7, 6, 5, 4, 4, 4)
+    ) -> None:
         super().__init__()
-        shapes = [(7, False), (6, False), (5, False), (4, False), (4, True), (4, True)]
+        shapes = [(depth, stage >= 4) for stage, depth in enumerate(depths)]
         self.encoder = nn.ModuleList(
             ResidualU(d, width if i else 3, mid, width, dil) for i, (d, dil) in enumerate(shapes)
         )

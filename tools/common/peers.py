@@ -3,6 +3,7 @@
 import copy
 import logging
 import tempfile
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,14 +38,11 @@ def onnx_session(path: Path | str) -> Callable[[Tensor], Tensor]:
 
 def export_float(model: nn.Module, example: Tensor, path: Path) -> Path:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    torch.onnx.export(
-        copy.deepcopy(model).eval(),
-        (example,),
-        path,
-        input_names=["x"],
-        external_data=False,
-        verbose=False,
-    )
+    model = copy.deepcopy(model).eval()
+    with warnings.catch_warnings(action="ignore"):  # of the exporter's internals
+        torch.onnx.export(
+            model, (example,), path, input_names=["x"], external_data=False, verbose=False
+        )
     return path
 
 

@@ -1,0 +1,27 @@
+"""Each use case's example runs in its short mode, and its model survives quantization."""
+
+import importlib
+import re
+
+import pytest
+
+# What the float model must reach to have learned, the tolerated drop, and the least shrinkage.
+EXPECTED = {
+    "segmenter": (0.6, 0.03, 2),
+    "detector": (0.62, 0.03, 3),
+    "hardware": (50, 3, 2.5),
+    "phone": (0.7, 0.03, 1.5),
+    "guided": (85, 2, 7),
+}
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_it_ends_with_accuracy_size_and_latency_beside_float(name, tmp_path, monkeypatch, capsys):
+    if name == "phone":
+        pytest.importorskip("executorch")
+    monkeypatch.setattr("sys.argv", [name, "--short", "--out", str(tmp_path)])
+    importlib.import_module(f"example_{name}").main()
+    rows = re.findall(r"([\d.]+)\W+([\d.]+) MB\W+[\d.]+ ms", capsys.readouterr().out)
+    (exact, float_size), (score, size) = (map(float, row) for row in rows)
+    learned, drop, shrinkage = EXPECTED[name]
+    assert exact > learned and score > exact - drop and float_size >= shrinkage * size
