@@ -200,16 +200,28 @@ def only_surviving_answer(frame: FrameType) -> bool | None:
     if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("_TRUE", "_FALSE"))):
         return None
     jumps_on = jump.opname.endswith("_TRUE")
-    if _raises(steps[index + 1 :]):
+    if _always_raises(steps, index + 1):
         return jumps_on
-    landing = next(i for i, step in enumerate(steps) if step.offset >= jump.argval)
-    return not jumps_on if _raises(steps[landing:]) else None
+    return not jumps_on if _always_raises(steps, _landing(steps, jump)) else None
 
 
-def _raises(steps: list[dis.Instruction]) -> bool:
-    for step in steps:
-        if "JUMP" in step.opname or step.opname.startswith(("RETURN", "FOR_ITER")):
+def _landing(steps: list[dis.Instruction], jump: dis.Instruction) -> int:
+    return next(index for index, step in enumerate(steps) if step.offset >= jump.argval)
+
+
+def _always_raises(steps: list[dis.Instruction], start: int) -> bool:
+    """Whether each path from ``start`` ends in a ``raise``, without looping."""
+    pending, seen = [start], set()
+    while pending:
+        index = pending.pop()
+        if index in seen:
+            continue
+        seen.add(index)
+        name = steps[index].opname
+        if name.startswith(("RETURN", "YIELD", "FOR_ITER")) or "BACKWARD" in name:
             return False
-        if step.opname == "RAISE_VARARGS":
-            return True
-    return False
+        if "JUMP" in name:
+            pending.append(_landing(steps, steps[index]))
+        if name not in ("JUMP_FORWARD", "RAISE_VARARGS"):
+            pending.append(index + 1)
+    return True

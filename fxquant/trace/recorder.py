@@ -97,10 +97,10 @@ class Recorder(TorchFunctionMode):
             self.refuse("writes to a tensor that is not part of the model")
         position = source = None
         if frames := user_frames(self.entry_frame):
-            position, source = (
-                (frames[0].f_code.co_qualname, frames[0].f_lasti),
-                source_of(frames[0]),
-            )
+            position = frames[0].f_code.co_qualname, frames[0].f_lasti
+            source = source_of(frames[0])
+        if any(bytecode.catches_exceptions(frame.f_code) for frame in frames):
+            self.refuse("catches exceptions")
         node.meta.update(sort=sort, origin=Origin(self.owner, position, source))
         if sort is Sort.UNKNOWN:
             self.on_unknown()

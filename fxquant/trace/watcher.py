@@ -85,7 +85,8 @@ class Watcher:
             isinstance(value, FunctionCtx) for value in frame.f_locals.values()
         ):
             self._recorder.refuse("calls a custom autograd function")
-        if who is Author.USER and bytecode.catches_exceptions(code):
+        # A helper that is given nothing, such as a check of torch's version, can reach no proxy.
+        if who is Author.USER and frame.f_locals and bytecode.catches_exceptions(code):
             self._recorder.refuse("catches exceptions")
         if code not in self._seen:
             self._seen.add(code)

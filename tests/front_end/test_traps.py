@@ -28,6 +28,7 @@ ONE_GRAPH = (
             "checkpointed_function",
             "legacy_constant",
             "type_tests",
+            "caught_error",
         ),
     }
 )

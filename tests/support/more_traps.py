@@ -338,3 +338,32 @@ class TypeTests(ConvNet):
     def forward(self, x):
         x = x if f"{x.device}" == "cpu" and type(y := x + 1) is type(x) else -y
         return self.head(self.stem(x))
+
+
+def is_recent_torch():
+    try:
+        return not torch.compiler.is_compiling()
+    except AttributeError:
+        return False
+
+
+@case(image, "A version check catches exceptions, and a shape check has branches before it raises.")
+class GuardedChecks(ConvNet):
+    def forward(self, x):
+        height, width = x.shape[-2:]
+        if is_recent_torch() and (height < 2 or width < 2):
+            raise ValueError("too low" if height < 2 else "too narrow")
+        return self.head(F.relu(self.stem(x)))
+
+
+def halved_if_even(y):
+    try:
+        return y.unflatten(0, (2, -1)).flatten(0, 1) / 2
+    except RuntimeError:
+        return y
+
+
+@case(image, "Whether an op raises depends on the input, and the model catches that.")
+class CaughtError(ConvNet):
+    def forward(self, x):
+        return self.head(halved_if_even(F.relu(self.stem(x))))
