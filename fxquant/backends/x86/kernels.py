@@ -21,7 +21,12 @@ class Codes(NamedTuple):
 def quantize(x: Tensor, scale: float, zero_point: int) -> Tensor:
     # The cast truncates, so half a step is added first.
     shifted = torch.add(torch.scalar_tensor(zero_point + 0.5), x.detach().float(), alpha=1 / scale)
-    return shifted.clamp_(0, 255).to(torch.uint8)
+    return _saturated(shifted)
+
+
+def _saturated(values: Tensor) -> Tensor:
+    # Torch's cast from float to uint8 is not vectorized, and takes five times as long as these two.
+    return values.clamp_(0, 255).short().byte()
 
 
 def dequantize(codes: Tensor, scale: float, zero_point: int) -> Tensor:
@@ -37,7 +42,7 @@ def rescale(
     torch.add(
         torch.scalar_tensor(zero_point + 0.5 - old_zero * ratio), values, alpha=ratio, out=values
     )
-    return values.clamp_(0, 255).to(torch.uint8)
+    return _saturated(values)
 
 
 def max_pool(
@@ -57,16 +62,31 @@ def max_pool(
             if first < end:
                 picked = slice(first * step + offset, (end - 1) * step + offset + 1, step)
                 taps.append((first, codes[..., picked] if axis == -1 else codes[..., picked, :]))
-        whole = next((tap for _, tap in taps if tap.shape[axis] == count), None)
-        shape = list(codes.shape)
-        shape[axis] = count
-        pooled = codes.new_zeros(shape) if whole is None else whole.clone()
-        for first, tap in taps:
-            if tap is not whole:
-                part = pooled.narrow(axis, first, tap.shape[axis])
-                torch.maximum(part, tap, out=part)
-        codes = pooled
+        codes = _largest(taps, axis, count)
     return codes
+
+
+def _largest(taps: list[tuple[int, Tensor]], axis: int, count: int) -> Tensor:
+    """Each tap comes with the first output that it covers."""
+    taps = sorted(taps, key=lambda tap: -tap[1].shape[axis])
+    whole = [tap for _, tap in taps[:2] if tap.shape[axis] == count]
+    if whole:
+        pooled = torch.maximum(whole[0], whole[-1])
+    else:
+        shape = list(taps[0][1].shape)
+        shape[axis] = count
+        pooled = taps[0][1].new_zeros(shape)
+    for first, tap in taps[len(whole) :]:
+        part = pooled.narrow(axis, first, tap.shape[axis])
+        torch.maximum(part, tap, out=part)
+    return pooled
+
+
+def _with_fourth_channel(codes: Tensor) -> Tensor:
+    """Channels-last. Summing planes into 32-bit words is far faster than interleaving bytes."""
+    red, green, blue = codes.int().unbind(1)
+    words = torch.add(red, green, alpha=1 << 8).add_(blue, alpha=1 << 16)
+    return words.contiguous()[..., None].view(torch.uint8).movedim(-1, 1)
 
 
 def can_run(layer: IntegerLayer) -> bool:
@@ -118,7 +138,7 @@ class Kernel:
         x = x if is_batched else x[None]
         x = F.pad(x, margins, value=self.source.zero_point) if any(margins) else x
         if adds_channel:
-            x = torch.stack((*x.unbind(1), x[:, 0]), -1).movedim(-1, 1)
+            x = _with_fourth_channel(x)
         if summand is None or self.summand is None:
             y = _OPS.qconv_pointwise.default(x, *weight, bias, *rest, self.activation, [], "")
         else:
