@@ -50,25 +50,33 @@ class WeightFormat:
     power_of_two: bool = False
     bias_bits: int | None = 32  # None: the bias stays float
     learned: bool = False
+    has_spare_code: bool = False  # a symmetric grid also uses -limit - 1
 
     @classmethod
     def of(cls, precision: Precision, target: Target) -> "WeightFormat":
         widest = max((1 << precision.weight_bits - 1) - 1, 1)
+        is_symmetric = precision.symmetric_weights is not False or precision.weight_bits == 1
+        has_room = widest < min(target.weight_limit, target.depthwise_weight_limit)
         return cls(
             precision.weight_bits,
             min(widest, target.weight_limit),
             min(widest, target.depthwise_weight_limit),
             target.per_channel and precision.per_channel,
-            precision.symmetric_weights is not False or precision.weight_bits == 1,
+            is_symmetric,
             target.power_of_two_scales,
             precision.bias_bits or target.bias_bits,
             precision.learn_ranges,
+            is_symmetric and has_room and 2 <= precision.weight_bits <= 4,
         )
+
+    @property
+    def has_free_scales(self) -> bool:
+        return self.per_channel and not self.power_of_two
 
     @property
     def commutes_with_fold(self) -> bool:
         """Whether scaling a row scales its grid alike, so that BatchNorm may come after."""
-        return self.per_channel and not self.power_of_two
+        return self.has_free_scales and not self.has_spare_code  # which a negative factor mirrors
 
 
 @dataclass(frozen=True)

@@ -98,26 +98,15 @@ class GuidedTraining:
         self._inputs.calls.clear()
 
     def losses(self) -> Penalties:
-        """The squared distance of the weights from their grid, and their squared size."""
+        """The distance of the weights from their grid, and their squared size."""
         if list(map(id, self._buffers)) != list(map(id, self.model.buffers())):
             self._attach()
         distances, sizes = [], []
         for site in self._sites():
-            site = Site(
-                site.layer, site.weight, site.bias, site.norm if self.fold_batch_norm else None
-            )
-            rows, bias, grid, factor, _ = site.fold()
-            quantizer = site.layer.quantizer
-            distances.append(_distance(rows, quantizer.fake(rows, grid, factor)))
-            if bias is not None:
-                distances.append(
-                    _distance(
-                        bias, rounded_bias(bias, grid.scale, None, quantizer.format.bias_bits)
-                    )
-                )
+            distances += _distances_of(site, self.fold_batch_norm)
             sizes.append(site.weight.float().square().sum())
         for parameter in self._norm_parameters(self.model):
-            distances.append(_distance(parameter, _rounded_norm(parameter)))
+            distances.append(_distance(parameter, _rounded_norm(parameter), _NORM_BITS))
         distance, size = (torch.stack(terms).sum() for terms in (distances, sizes))
         return Penalties(self.quantization_weight * distance, self.l2_weight * size)
 
@@ -145,11 +134,8 @@ class GuidedTraining:
             parameter.detach().copy_(_rounded_norm(parameter))
         prepared = auto_prepare(model, target=self.target, config=config)
         if loader is not None:
-            with (
-                randomness.kept()
-            ):  # a shuffling loader draws from the generator that training uses
-                # The weights lie on their grids already, which clipping or balancing would move.
-                calibrate(prepared, loader, forward, tune_weights=False, balance=False)
+            with randomness.kept():  # a shuffling loader draws from training's generator
+                calibrate(prepared, loader, forward, balance=False)  # which would move the grids
         return convert(prepared)
 
     def _sites(self) -> Iterator[Site]:
@@ -179,8 +165,19 @@ class GuidedTraining:
         return [parameter for norm in norms for parameter in norm.parameters()]
 
 
-def _distance(exact: Tensor, rounded: Any) -> Tensor:
-    return (exact.float() - rounded.detach()).square().sum()
+def _distances_of(site: Site, folds: bool) -> list[Tensor]:
+    quantizer = site.layer.quantizer
+    rows, bias, grid, factor, _ = (site if folds else dataclasses.replace(site, norm=None)).fold()
+    rounded = quantizer.fake(rows, grid, factor) if folds else site.fake_rows()
+    distances = [_distance(rows, rounded, quantizer.format.bits)]
+    if bias is not None and (bits := quantizer.format.bias_bits):
+        distances.append(_distance(bias, rounded_bias(bias, grid.scale, None, bits), bits))
+    return distances
+
+
+def _distance(exact: Tensor, rounded: Any, bits: int) -> Tensor:
+    """Not squared: that would pin large layers to their grid, and hardly move small ones."""
+    return (exact.float() - rounded.detach()).norm() * 4 / 2**bits
 
 
 def _rounded_norm(parameter: Tensor) -> Tensor:

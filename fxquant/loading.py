@@ -85,9 +85,5 @@ def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise CheckpointError(
             f"{path} was not written by fxquant.export. For a state_dict, use load_state_dict."
         )
-    if stored["fxquant_format"] != header.FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format version {stored['fxquant_format']}, and this release reads version "
-            f"{header.FORMAT_VERSION}. Upgrade fxquant."
-        )
+    header.check_version(stored["fxquant_format"], str(path))
     return stored

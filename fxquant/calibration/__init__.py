@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, Literal
 
+import torch
 from torch import Tensor, nn
 
 from fxquant import distributed
@@ -48,8 +49,9 @@ def calibrate(
 class _Calibration:
     def __init__(self, store: Store, method: str, tunes_weights: bool, balances: bool) -> None:
         self.store, self.method, self.tunes_weights = store, method, tunes_weights
-        # Each rank would take other factors from its own first batch.
-        self.smooths = balances and not distributed.is_running()
+        # Each rank would take other factors and scales from its own first batch.
+        self.is_alone = not distributed.is_running()
+        self.smooths = balances and self.is_alone
         self.histograms: dict[Quantizer, Histogram] = {}
         self.errors: dict[WeightQuantizer, weights.MeanError] = {}
         for weight in store.all_of(WeightQuantizer):
@@ -82,19 +84,20 @@ class _Calibration:
     def see_layer(self, site: Site) -> None:
         if not self.tunes_weights:
             return
-        if site.layer.quantizer not in self.errors:
-            weights.tune_clip(site)
-            self.errors[site.layer.quantizer] = weights.MeanError(site)
-        x, layout = site.input, site.layer.layout
-        if layout.kind != "embedding" and x.numel():
-            if not x.sum().isfinite():
-                raise CalibrationError(
-                    f"{site.layer.name} saw NaN or infinity, so nothing was changed. Check the "
-                    "calibration data."
-                )
-            if site.is_balanced and site.grid is not None and site.grid.is_balanced:
-                x = balanced(x, site.grid.balance, layout.channel_axis)
-            self.errors[site.layer.quantizer].add(site, x)
+        x, layout, quantizer = site.input, site.layer.layout, site.layer.quantizer
+        has_values = layout.kind != "embedding" and x.numel() > 0
+        if has_values and not x.sum(dtype=torch.float32).isfinite():
+            raise CalibrationError(
+                f"{site.layer.name} saw NaN or infinity, so nothing was changed. Check the "
+                "calibration data."
+            )
+        if site.is_balanced and site.grid is not None and site.grid.is_balanced:
+            x = balanced(x, site.grid.balance, layout.channel_axis)
+        if quantizer not in self.errors:
+            weights.tune_clip(site, x if self.is_alone else None)
+            self.errors[quantizer] = weights.MeanError(site)
+        if has_values:
+            self.errors[quantizer].add(site, x)
 
     def finish(self) -> None:
         for quantizer, histogram in self.histograms.items():

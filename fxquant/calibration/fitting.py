@@ -1,22 +1,21 @@
 """Fits one layer's integer weights to the outputs that it should give."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from fxquant.calibration.patches import patches_of
+from fxquant.calibration.rounding import Codes, polish, round_in_turn
 from fxquant.errors import CalibrationError
 from fxquant.layers.quantizer import balanced
 from fxquant.layers.weight_quantizer import per_row
 from fxquant.layers.weighted import Site
 
 _DAMPING = 0.01
-_BLOCK = 64
 _CHUNK_ELEMENTS = 1 << 24
-_STRETCHES = (0.8, 0.9, 1.0, 1.12, 1.25, 1.45)  # of a row's range, tried for narrow weights
+_STRETCHES = (0.8, 0.92, 1.05, 1.2, 1.45, 1.9)  # of a row's range, tried for narrow weights
 _WIDEST_STRETCHED = 5
-_POLISHING_ROUNDS = 2
 
 
 class LayerFit:
@@ -45,8 +44,8 @@ class LayerFit:
         )
         size = max(1, _CHUNK_ELEMENTS // (inputs[0].numel() * rows[0, 0].numel()))
         for some, deficit in zip(inputs.split(size), deficits.split(size), strict=True):
-            x = _patches(some, given, rows)
-            e = _patches(deficit, given, rows) @ weight.mT
+            x = patches_of(some, given, rows)
+            e = patches_of(deficit, given, rows) @ weight.mT
             self.xx, self.xe = self.xx + x.mT @ x, self.xe + x.mT @ e
             self.x, self.e, self.count = (
                 self.x + x.sum(1),
@@ -67,9 +66,10 @@ class LayerFit:
         xx = self.xx / self.count - mean_x[:, :, None] * mean_x[:, None]
         xe = self.xe / self.count - mean_x[:, :, None] * mean_e[:, None]
         diagonal = xx.diagonal(dim1=1, dim2=2)
-        caution = _DAMPING + 0.25 * xx.shape[1] / self.count  # few samples call for more
-        floor = 1e-4 * diagonal.mean(1, keepdim=True) + 1e-6 * mean_x.square().amax() + 1e-12
-        diagonal += caution * diagonal + floor
+        # Few samples call for caution, most of all with inputs that were seldom active in them.
+        caution = 1e-4 + xx.shape[1] / self.count
+        floor = 1e-6 * mean_x.square().amax() + 1e-12
+        diagonal += _DAMPING * diagonal + caution * diagonal.mean(1, keepdim=True) + floor
         rows = site.rows()
         weight = rows.reshape(len(xx), -1, xx.shape[1])
         fitted = _requantize(
@@ -88,17 +88,17 @@ def _requantize(site: Site, ideal: Tensor, covariance: Tensor) -> Tensor:
     factor = rows.new_ones(len(rows)) if factor is None else factor
     is_alive = factor.abs() > 1e-12
     unit = (grid.scale / torch.where(is_alive, factor, 1.0)).view(groups, count, 1)
-    may_stretch = number_format.commutes_with_fold and number_format.bits <= _WIDEST_STRETCHED
+    may_stretch = number_format.has_free_scales and number_format.bits <= _WIDEST_STRETCHED
     stretches = rows.new_tensor(_STRETCHES if may_stretch else [1.0])
     # Each row is rounded once for each stretch, all at the same time.
     lowest, highest = [
         torch.as_tensor(end).to(rows).expand(len(rows)).reshape(groups, count) for end in grid[1:]
     ]
     exact = torch.cat([ideal / (unit * stretch) for stretch in stretches], 1)
-    steps = _round_in_turn(
+    steps = round_in_turn(
         exact,
         covariance,
-        _Codes(
+        Codes(
             lowest.repeat(1, len(stretches)), highest.repeat(1, len(stretches)), number_format.bits
         ),
     )
@@ -108,7 +108,7 @@ def _requantize(site: Site, ideal: Tensor, covariance: Tensor) -> Tensor:
         :, 0
     ]
     unit = unit * stretches[best][:, :, None]
-    steps = _polish(steps, ideal / unit, covariance, _Codes(lowest, highest, number_format.bits))
+    steps = polish(steps, ideal / unit, covariance, Codes(lowest, highest, number_format.bits))
     if may_stretch:
         quantizer.log_clip[: len(rows)] += stretches[best].flatten().log()
         quantizer.refresh()
@@ -117,70 +117,3 @@ def _requantize(site: Site, ideal: Tensor, covariance: Tensor) -> Tensor:
     offsets = (steps.reshape(rows.shape) - nearest) * per_row(factor.sign() * is_alive, rows)
     quantizer.offsets = offsets.clamp(-127, 127).to(torch.int8)
     return steps * unit * is_alive.view(groups, count, 1)
-
-
-class _Codes(NamedTuple):
-    lowest: Tensor
-    highest: Tensor
-    bits: int
-
-    def nearest(self, exact: Tensor) -> Tensor:
-        return (
-            exact.gt(0) * 2.0 - 1
-            if self.bits == 1
-            else exact.round().clamp_(self.lowest, self.highest)
-        )
-
-
-def _patches(x: Tensor, site: Site, rows: Tensor) -> Tensor:
-    """What each output position reads, as (groups, positions, columns)."""
-    layout, options, size = site.layer.layout, site.options, rows.shape[2:]
-    if layout.kind == "linear":
-        return x[None]
-
-    strides, padding, dilations = layout.geometry(options, size)
-    x = F.pad(x, [side for pair in reversed(padding) for side in pair])
-    for axis, (length, stride, dilation) in enumerate(
-        zip(size, strides, dilations, strict=True), 2
-    ):
-        x = x.unfold(axis, dilation * (length - 1) + 1, stride)[..., ::dilation]
-    x = x.movedim(1, 1 + len(size)).reshape(-1, layout.groups, rows[0].numel())
-    return x.transpose(0, 1)
-
-
-def _round_in_turn(steps: Tensor, covariance: Tensor, codes: _Codes) -> Tensor:
-    """Round column after column, and pass each one's error on to the rest, as in GPTQ."""
-    order = covariance.diagonal(dim1=1, dim2=2).sum(0).argsort(descending=True)
-    covariance, steps = covariance[:, order][:, :, order], steps[:, :, order].mT.contiguous()
-    # The upper Cholesky factor of the inverse, without forming the inverse.
-    upper = torch.linalg.cholesky(covariance.flip(1, 2)).flip(1, 2)
-    identity = torch.eye(len(order), device=steps.device).expand_as(upper)
-    spread = torch.linalg.solve_triangular(upper, identity, upper=True)
-    spread /= spread.diagonal(dim1=1, dim2=2)[:, :, None].clone()
-    for start in range(0, len(order), _BLOCK):
-        stop = min(start + _BLOCK, len(order))
-        errors = torch.empty_like(steps[:, start:stop])
-        for column in range(start, stop):
-            exact = steps[:, column]
-            rounded = codes.nearest(exact)
-            errors[:, column - start] = error = exact - rounded
-            steps[:, column] = rounded
-            steps[:, column + 1 : stop] -= (
-                spread[:, column, column + 1 : stop, None] * error[:, None]
-            )
-        steps[:, stop:] -= spread[:, start:stop, stop:].mT @ errors
-    return steps.mT[:, :, order.argsort()]
-
-
-def _polish(steps: Tensor, exact: Tensor, covariance: Tensor, codes: _Codes) -> Tensor:
-    """Move each weight to its best code given all the others, which can only lower the error."""
-    steps, exact = steps.mT.contiguous(), exact.mT
-    pulls = covariance / covariance.diagonal(dim1=1, dim2=2)[:, :, None]
-    for start in list(range(0, steps.shape[1], _BLOCK)) * _POLISHING_ROUNDS:
-        block = slice(start, start + _BLOCK)
-        wanted, within = steps[:, block] + pulls[:, block] @ (exact - steps), pulls[:, block, block]
-        for index in range(wanted.shape[1]):
-            change = codes.nearest(wanted[:, index]) - steps[:, start + index]
-            steps[:, start + index] += change
-            wanted.addcmul_(within[:, :, index, None], change[:, None], value=-1)
-    return steps.mT

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from fxquant.calibration import batches
+from fxquant.calibration import batches, patches
 from fxquant.calibration.fitting import LayerFit
 from fxquant.calibration.listening import evaluating, listening, undone_on_error
 from fxquant.control import trainable_store
@@ -20,7 +20,6 @@ from fxquant.layers.weighted import Layer, Site
 from fxquant.runtime.store import Store
 
 _MOST_COLUMNS = 16384  # the covariance of a wider layer would not fit in memory
-_KINDS = ("linear", "conv1d", "conv2d", "conv3d")
 
 
 class _Reached(BaseException):
@@ -54,7 +53,7 @@ def refine(
                     "before refine()."
                 )
             rows = site.rows()
-            if site.layer.layout.kind in _KINDS and rows[0].numel() <= _MOST_COLUMNS:
+            if site.layer.layout.kind in patches.KINDS and rows[0].numel() <= _MOST_COLUMNS:
                 calls[site.layer] = calls.get(site.layer, 0) + 1
 
         with listening(store, False, count):

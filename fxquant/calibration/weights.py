@@ -5,29 +5,56 @@ import math
 import torch
 from torch import Tensor
 
+from fxquant.calibration import patches
 from fxquant.layers.weight_quantizer import per_row
 from fxquant.layers.weighted import Site, compute
 
-_CLIPS = [math.log(0.5 + 0.05 * step) for step in range(21)]
 _WIDEST_CLIPPED = 5  # with more bits, clipping a weight costs more than it gains
+_CLIPS = [math.log(0.5 + 0.05 * step) for step in range(31)]
+# A slightly other scale rounds each weight anew. Where a layer's inputs are few and alike, the
+# errors of some such draws cancel much better than those of others.
+_NUDGES = [0.003 * step for step in range(-6, 26)]
+_MOST_COLUMNS = 600
+_MOST_SAMPLES = 8192
 
 
-def tune_clip(site: Site) -> None:
-    """Give each row the range with the least squared error."""
+def tune_clip(site: Site, x: Tensor | None) -> None:
+    """Give each row the range with the least error in the output for ``x``, or in the weight."""
     quantizer, rows, factor = site.layer.quantizer, site.rows(), site.factor()
-    if quantizer.format.bits > _WIDEST_CLIPPED:
+    covariance = None if x is None else _covariance(site, x, rows)
+    is_narrow = quantizer.format.bits <= _WIDEST_CLIPPED
+    if not is_narrow and covariance is None:
         return
-    if factor is not None and not quantizer.format.commutes_with_fold:
+    if factor is not None:
         rows = rows * per_row(factor, rows)
     quantizer.is_clipped, errors = True, []
-    clips = torch.tensor(_CLIPS, device=rows.device)
+    clips = torch.tensor(_CLIPS if is_narrow else _NUDGES, device=rows.device)
     for clip in clips:
         grid = quantizer.grid(rows, site.layer.layout.is_depthwise(rows), clip)
-        error = quantizer.fake(rows, grid).sub_(rows).square_()
-        errors.append(error.reshape(len(grid.scale), -1).sum(1))
+        error = weighted = quantizer.fake(rows, grid) - rows
+        if covariance is not None:
+            error = error.reshape(len(covariance), -1, covariance.shape[1])
+            weighted = error @ covariance
+        errors.append((error * weighted).reshape(len(grid.scale), -1).sum(1))
     best = clips[torch.stack(errors).argmin(0)]
     quantizer.log_clip[: len(best)] = best
     quantizer.refresh()
+
+
+def _covariance(site: Site, x: Tensor, rows: Tensor) -> Tensor | None:
+    """Of the inputs that each group of rows reads, if there are enough samples to tell."""
+    layout, columns = site.layer.layout, rows[0].numel()
+    if layout.kind not in patches.KINDS or columns > _MOST_COLUMNS or not x.numel():
+        return None
+    x = x.float().reshape(-1, *x.shape[layout.channel_axis :])
+    samples = patches.patches_of(x, site, rows, _MOST_SAMPLES)
+    if samples.shape[1] < 2 * columns:
+        return None
+    samples = samples - samples.mean(1, keepdim=True)  # the bias correction takes up the means
+    covariance = samples.mT @ samples / samples.shape[1]
+    diagonal = covariance.diagonal(dim1=1, dim2=2)
+    diagonal += 0.01 * diagonal.mean(1, keepdim=True) + 1e-12
+    return covariance
 
 
 class MeanError:

@@ -82,7 +82,7 @@ class WeightQuantizer(State):
         if number_format.symmetric:
             highest = number_format.depthwise_limit if is_depthwise else number_format.limit
             scale = torch.maximum(high, depth).div_(highest).clamp_min_(_SMALLEST_SCALE)
-            lowest = -highest
+            lowest = -highest - number_format.has_spare_code
         else:
             steps, depth = (1 << number_format.bits) - 1, depth.clamp_min(0)
             scale = ((high.clamp_min(0) + depth) / steps).clamp_min_(_SMALLEST_SCALE)

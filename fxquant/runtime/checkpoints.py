@@ -42,11 +42,7 @@ def admit(root: nn.Module, state: dict[str, Any], prefix: str) -> None:
 
 
 def _check_header(stored: dict[str, Any], own: dict[str, Any]) -> None:
-    if stored.get("format") != own["format"]:
-        raise CheckpointError(
-            f"The checkpoint has format version {stored.get('format')}, and this release reads "
-            f"version {own['format']}. Upgrade fxquant."
-        )
+    header.check_version(stored.get("format"), "The checkpoint")
     for key in ("kind", "target"):
         if stored.get(key) != own[key]:
             raise CheckpointError(

@@ -34,6 +34,14 @@ def describe(target: Target, config: Config, is_converted: bool) -> dict[str, An
     }
 
 
+def check_version(version: Any, subject: str) -> None:
+    if version != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{subject} has format version {version}, and this release reads version "
+            f"{FORMAT_VERSION}. Upgrade fxquant."
+        )
+
+
 def _digest(data: Any) -> str:
     return hashlib.sha256(json.dumps(data).encode()).hexdigest()[:12]
 

@@ -28,7 +28,7 @@ M = TypeVar("M", bound=nn.Module)
 class Store(nn.Module, Attachment):
     def __init__(self, target: Target, config: Config) -> None:
         super().__init__()
-        self.target, self.config = target, config
+        self.format_version, self.target, self.config = header.FORMAT_VERSION, target, config
         supports = {kind: target.support(kind, {}) for kind in WEIGHTED - {"embedding"}}
         # The weighted ops that run in integers, and whether each may give a float result.
         self.integer_kinds = {
@@ -44,6 +44,10 @@ class Store(nn.Module, Attachment):
         self.optimizer_watch: Any = None
         self.is_open = True  # it may still gain state_dict keys
         self.is_converted = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        header.check_version(state["format_version"], "The pickled model")
+        super().__setstate__(state)
 
     def forward(self, x: Any) -> Any:
         """For a model that calls all its children in turn."""

@@ -13,7 +13,7 @@ def test_the_penalties_are_what_they_say():
     model.weight.data = torch.tensor([[-1.0, 0.2, 1.1, 2.0]])  # its 2-bit grid is -1, 0, 1, 2
     losses = fxquant.GuidedTraining(model, fxquant.Config(weight_bits=2)).losses()
     assert (losses.quantization.item(), losses.l2.item()) == pytest.approx(
-        (0.1 * 0.05, 1e-5 * 6.25)
+        (0.1 * 0.05**0.5, 1e-5 * 6.25)
     )
 
 

@@ -107,6 +107,9 @@ def test_a_later_version_is_refused():
         prepared.load_state_dict(
             state | {"fxquant._extra_state": header.pack(fields | {"format": 2}, flags)}
         )
+    prepared.fxquant.format_version = 2
+    with pytest.raises(fxquant.CheckpointError, match="version 2"):
+        stored(prepared, weights_only=False)
 
 
 def test_a_damaged_or_foreign_file_is_refused(tmp_path):
@@ -127,5 +130,8 @@ def test_version_1_files_still_open():
         Small(), target=FIXTURES / "target_v1.toml", config=FIXTURES / "config_v1.toml"
     )
     prepared.load_state_dict(saved["state_dict"])
-    for model in (prepared.eval(), fxquant.load(FIXTURES / "converted_v1.pt", Small())):
+    whole, converted = torch.load(FIXTURES / "modules_v1.pt", weights_only=False)
+    loaded = fxquant.load(FIXTURES / "converted_v1.pt", Small())
+    for model in (prepared.eval(), loaded, whole, converted, fxquant.convert(whole)):
         assert sqnr(saved["output"], model(saved["input"])) > 50
+    assert sqnr(*(step(model.train(), (saved["input"],)) for model in (prepared, whole))) > 50
