@@ -37,7 +37,7 @@ class Attributes:
             self._python_may_assign |= bytecode.assigned_attributes(inner)
 
     def get(self, module: nn.Module, path: str, name: str, value: Any) -> Any:
-        """Called with each value found in the module's own tables."""
+        """Called with each value found in the module's own tables, or in its class's body."""
         key = (path, name)
         if name in _MODULE_INTERNALS or isinstance(value, nn.Module):
             return value

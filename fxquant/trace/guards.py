@@ -1,8 +1,11 @@
 """The facts that a graph took for granted. They are checked before each call."""
 
 import enum
+import sys
+from argparse import Namespace
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,6 +16,8 @@ from fxquant.trace.primitives import rebuilt_by
 
 PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
 _ABSENT = "<absent>"
+_NO_DATA = object()
+_LARGEST_SETTINGS = 128  # each is compared on each call
 
 
 @dataclass(frozen=True)
@@ -50,7 +55,14 @@ def attribute_snapshot(module: nn.Module, name: str) -> Any:
     for table in (module.__dict__, module._parameters, module._buffers, module._modules):
         if name in table:
             return snapshot(table[name])
-    return _ABSENT
+    return snapshot(getattr(type(module), name)) if is_class_data(module, name) else _ABSENT
+
+
+def is_class_data(module: nn.Module, name: str) -> bool:
+    """Such as a flag with its default in the class body, which an instance may override later."""
+    if name.startswith("__") or hasattr(nn.Module, name):
+        return False
+    return isinstance(getattr(type(module), name, _NO_DATA), (*PLAIN, list, tuple, dict, Tensor))
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -61,6 +73,36 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(hooks) and not all(rebuilt_by(hook) for hook in hooks.values())
 
 
+def is_setting(value: Any) -> bool:
+    """A plain value, or a small record of them, such as a script's parsed arguments."""
+    if isinstance(value, SimpleNamespace | Namespace) or is_dataclass(type(value)):
+        value = getattr(value, "__dict__", None)
+    if type(value) is dict:
+        return len(value) <= _LARGEST_SETTINGS and any(isinstance(v, PLAIN) for v in value.values())
+    return isinstance(value, PLAIN)
+
+
+class GlobalSetting:
+    """A global variable that a trace has read."""
+
+    def __init__(self, scope: dict[str, Any], name: str) -> None:
+        self.scope, self.name, self.expected = scope, name, snapshot(scope[name])
+
+    def is_unchanged(self) -> bool:
+        value = self.scope.get(self.name, self.expected)
+        return value is self.expected or snapshot(value) == self.expected
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "GlobalSetting":
+        return self
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.scope.get("__name__"), self.name, self.expected
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        home, self.name, self.expected = state
+        self.scope = getattr(sys.modules.get(home), "__dict__", {})
+
+
 @dataclass(eq=False)
 class Guards(Owned):
     answers: dict[Question, bool] = field(default_factory=dict)
@@ -68,6 +110,7 @@ class Guards(Owned):
     shapes: list[tuple[nn.Module, str, torch.Size]] = field(default_factory=list)
     children: list[tuple[nn.Module, tuple[nn.Module | None, ...]]] = field(default_factory=list)
     unhooked: list[nn.Module] = field(default_factory=list)
+    settings: list[GlobalSetting] = field(default_factory=list)
 
     def are_for_training(self) -> bool:
         return any(name == "training" and value for _, name, value in self.attributes)
@@ -88,5 +131,8 @@ class Guards(Owned):
                 return False
         for module, name, shape in self.shapes:
             if getattr(module, name).shape != shape:
+                return False
+        for setting in self.settings:
+            if not setting.is_unchanged():
                 return False
         return not any(map(has_hooks, self.unhooked))

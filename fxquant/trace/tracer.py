@@ -19,7 +19,7 @@ from fxquant.errors import first_line
 from fxquant.trace import leaves, primitives
 from fxquant.trace.attributes import Attributes, join
 from fxquant.trace.frames import Author, author, user_frames
-from fxquant.trace.guards import Guards, Question, has_hooks
+from fxquant.trace.guards import Guards, Question, has_hooks, is_class_data
 from fxquant.trace.proxy import Traced
 from fxquant.trace.recorder import Recorder, Refusal, Untraceable
 from fxquant.trace.signature import Signature
@@ -122,7 +122,7 @@ class _Attempt:
 
     def result(self, live: nn.Module) -> Trace:
         modules = dict(live.named_modules())
-        guards = Guards(answers=self.recorder.answers)
+        guards = Guards(self.recorder.answers, settings=list(self.watcher.settings.values()))
         for (path, name), picture in self.attributes.read.items():
             guards.attributes.append((modules[path], name, picture))
         for target in self.recorder.shapes_read:
@@ -227,9 +227,8 @@ class _Attempt:
 
         def getattribute(module: nn.Module, name: str) -> Any:
             value = object.__getattribute__(module, name)
-            path = (
-                seen_path(module) if name in object.__getattribute__(module, "__dict__") else None
-            )
+            is_own = name in object.__getattribute__(module, "__dict__")
+            path = seen_path(module) if is_own or is_class_data(module, name) else None
             return value if path is None else attributes.get(module, path, name, value)
 
         def getattr_(module: nn.Module, name: str) -> Any:

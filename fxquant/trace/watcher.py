@@ -16,7 +16,7 @@ from torch.fx import _symbolic_trace
 
 from fxquant.trace import bytecode
 from fxquant.trace.frames import Author, author, user_frames
-from fxquant.trace.guards import Question
+from fxquant.trace.guards import GlobalSetting, Question, is_setting
 from fxquant.trace.proxy import Traced, sort_of
 from fxquant.trace.recorder import Recorder
 from fxquant.trace.sorts import Sort
@@ -42,6 +42,7 @@ class Watcher:
     def __init__(self, recorder: Recorder, wrap: Callable[[Any, bool], Any]) -> None:
         self._recorder, self._wrap = recorder, wrap
         self._shadowed: list[tuple[dict[str, Any], str, Any]] = []
+        self.settings: dict[tuple[int, str], GlobalSetting] = {}
         self._seen: set[types.CodeType] = set()
         self._builtins = {
             "isinstance": self._isinstance,
@@ -90,6 +91,8 @@ class Watcher:
             self._recorder.refuse("catches exceptions")
         if code not in self._seen:
             self._seen.add(code)
+            if who is Author.USER:
+                self._note_settings(frame)
             self._shadow_globals(frame)
         lines = bytecode.notable_lines(code)
         frame.f_trace_opcodes = any(line.tests_own_result for line in lines.values())
@@ -138,6 +141,13 @@ class Watcher:
                 f"asks whether a run-time value {test.replace('is i', 'is an i')}"
             )
         return self._recorder.ask(Question(str(value._node.target), test, classes))
+
+    def _note_settings(self, frame: types.FrameType) -> None:
+        scope = frame.f_globals
+        for step in bytecode.instructions(frame.f_code):
+            name = step.argval
+            if step.opname == "LOAD_GLOBAL" and name in scope and is_setting(scope[name]):
+                self.settings.setdefault((id(scope), name), GlobalSetting(scope, name))
 
     def _shadow_globals(self, frame: types.FrameType) -> None:
         scope = frame.f_globals

@@ -1,6 +1,9 @@
 """The prepared model is still the user's model, and nothing is baked into it."""
 
+import argparse
+import copy
 import inspect
+import pickle
 import threading
 
 import pytest
@@ -75,6 +78,35 @@ def test_mixed_modes_and_later_attribute_changes_are_followed():
                 each.gain = gain
             assert sqnr(step(model, (x,)), step(prepared, (x,))) > 100
     assert set(prepared.state_dict()) == keys
+
+
+GAIN, OPTIONS = 1.0, argparse.Namespace(shift=0.0)
+
+
+class Head(Small):
+    export = False
+
+    def forward(self, x):
+        y = super().forward(x) * GAIN + OPTIONS.shift
+        return y.sigmoid() if self.export else y
+
+
+@pytest.mark.parametrize("changed", ["instance", "class", "global", "namespace"])
+def test_later_changes_to_class_attributes_and_global_settings_are_followed(changed, monkeypatch):
+    model, x = Head().eval(), images()
+    prepared = pickle.loads(pickle.dumps(copy.deepcopy(calibrated(model, x))))
+    before = model(x)
+    if changed == "instance":
+        model.export = prepared.export = True
+    elif changed == "class":
+        monkeypatch.setattr(Head, "export", True)
+    elif changed == "global":
+        monkeypatch.setitem(globals(), "GAIN", 3.0)
+    else:
+        monkeypatch.setattr(OPTIONS, "shift", 1.0)
+    with fxquant.disabled(prepared):
+        assert sqnr(model(x), prepared(x)) > 100 and sqnr(before, prepared(x)) < 20
+    assert not fxquant.inspect(prepared).summary["python_forwards"]
 
 
 def test_a_hook_or_a_layer_added_later_takes_effect():
