@@ -97,5 +97,5 @@ def _next_steps(summary: dict[str, Any], rows: list[Row]) -> list[str]:
     )
     if costly and (costly.macs or 0) > 0.05 * (summary["macs"] or 0):
         steps.append(f"Most of the float work is in {costly.name}: {costly.reason}.")
-    steps.append("Call fxquant.auto_prepare(model), calibrate or train, then convert and export.")
+    steps.append("Calibrate or train what auto_prepare returns, then convert and export.")
     return steps
