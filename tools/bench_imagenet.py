@@ -83,7 +83,7 @@ def run_case(case: str, photos: data.Labelled, folder: Path, with_peers: bool) -
     score(
         f"fxquant calibrate ({seconds:.0f} s, {share:.1%} of the layers' MACs in int8)", deployed()
     )
-    if case.startswith("resnet"):
+    if case.startswith("resnet18"):
         start = time.perf_counter()
         fxquant.refine(prepared, batches)
         score(f"fxquant refine ({time.perf_counter() - start:.0f} s more)", deployed())

@@ -16,6 +16,8 @@ from torch.fx.experimental import _config as shape_config
 
 from fxquant.copying import structural_copy
 from fxquant.errors import ExportError, FallbackWarning, ModelError, first_line
+from fxquant.layers.integer import IntegerLayer
+from fxquant.runtime.prepared import store_of
 from fxquant.trace.frames import Author, author
 from fxquant.values import Arguments, tensors_in
 
@@ -88,16 +90,21 @@ def check_example(model: nn.Module, example: Arguments) -> None:
 
 def capture(model: nn.Module, example: Arguments, axes: list[dict[int, str]] | None = None) -> Any:
     """An ``ExportedProgram``. ``model`` must be a copy: a forward may cache what it is given."""
+    for layer in store_of(model, "export").all_of(IntegerLayer):
+        layer.rounds_given_bias = layer.format.bias_bits != 32
     shapes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in axes or ()]
     try:
         # Otherwise an example's batch of one would be taken for a constant.
         with quiet(), torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
             dynamic = (tuple(shapes),) if any(shapes) else None
-            return torch.export.export(
+            program = torch.export.export(
                 Flat(model, example), flat_inputs(example), dynamic_shapes=dynamic, strict=False
             )
     except Exception as error:
         raise ExportError(_explanation(error, any(shapes))) from error
+    # No file keeps these checks of input sizes, and torch 2.9 cannot run its own for *args.
+    getattr(program, "_guards_code", []).clear()
+    return program
 
 
 def _explanation(error: Exception, is_dynamic: bool) -> str:

@@ -96,6 +96,7 @@ class IntegerLayer(State):
     scale: Tensor
     zero_point: Tensor | None
     bias: Tensor | None  # already rounded
+    rounds_given_bias = True  # unless a back end does
 
     @torch.no_grad()
     def __init__(self, site: Site) -> None:
@@ -156,9 +157,7 @@ class IntegerLayer(State):
             bias = self.bias
         else:
             bias = bias if self.bias is None else bias + self.bias
-            if not (
-                torch.compiler.is_exporting() and self.format.bias_bits == 32
-            ):  # back ends do it
+            if self.rounds_given_bias:
                 bias = rounded_bias(
                     bias, self.scale, grid and grid.numbers[0], self.format.bias_bits
                 )

@@ -26,7 +26,7 @@ class FunctionalNorm:
 
 def uses_batch_statistics(norm: Any) -> bool:
     # A frozen BatchNorm of another library has a training flag too, and ignores it.
-    return norm.training and isinstance(norm, nn.modules.batchnorm._BatchNorm | FunctionalNorm)
+    return norm.training and isinstance(norm, (nn.modules.batchnorm._BatchNorm, FunctionalNorm))
 
 
 def factor_of(norm: Any) -> Tensor:

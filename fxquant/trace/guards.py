@@ -38,9 +38,9 @@ def snapshot(value: Any, depth: int = 0) -> Any:
     """A comparable picture of what a trace can have learnt from an attribute."""
     if isinstance(value, PLAIN):
         return value
-    if isinstance(value, Tensor | nn.Module):
+    if isinstance(value, (Tensor, nn.Module)):  # torch 2.9 cannot compile a union of types
         return "<tensor>" if isinstance(value, Tensor) else "<module>"
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, (list, tuple, deque)):
         return tuple([snapshot(item, depth) for item in value])
     if isinstance(value, set):
         return frozenset(value)

@@ -69,7 +69,7 @@ def hooked_weight(module: nn.Module, name: str) -> Tensor:
 def rebuilt_by(hook: Any) -> str | None:
     if isinstance(hook, BasePruningMethod):
         return hook._tensor_name
-    return hook.name if isinstance(hook, SpectralNorm | WeightNorm) else None
+    return hook.name if isinstance(hook, (SpectralNorm, WeightNorm)) else None
 
 
 class Constant:

@@ -53,6 +53,8 @@ def build(model: nn.Module, example: Arguments, options: ExportOptions) -> ir.Mo
     is_for_openvino = store_of(model, "export").target.runtime == "openvino"
     if not is_for_openvino:
         layers.respell(model)
+    if options.dynamic_batch and all(t.shape[:1] == (1,) for t in capture.flat_inputs(example)):
+        example = example.map(lambda t: torch.cat((t, t)))  # torch 2.9 takes a 1 for a constant
     axes = [capture.free_axes(tensor, options) for tensor in capture.flat_inputs(example)]
     program = capture.capture(model, example, axes)
     try:
