@@ -23,6 +23,8 @@ from fxquant.values import Arguments
 
 _KEPT_BATCHES = 4
 _NORM_BITS = 8
+_PULL = 640  # chosen on held-out Fashion-MNIST images, for a weight of 0.1
+_FEWEST_AVERAGED = 512  # or the pull on a tiny tensor would drown the task's gradient
 _BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 
@@ -176,8 +178,10 @@ def _distances_of(site: Site, folds: bool) -> list[Tensor]:
 
 
 def _distance(exact: Tensor, rounded: Any, bits: int) -> Tensor:
-    """Not squared: that would pin large layers to their grid, and hardly move small ones."""
-    return (exact.float() - rounded.detach()).norm() * 4 / 2**bits
+    """A mean, as a sum would pin large layers to their grid and hardly move the small ones,
+    whose rounding does the most harm. Coarser grids pull harder."""
+    distance = (exact.float() - rounded.detach()).abs().sum()
+    return distance / max(exact.numel(), _FEWEST_AVERAGED) * _PULL / 2**bits
 
 
 def _rounded_norm(parameter: Tensor) -> Tensor:

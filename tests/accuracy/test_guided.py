@@ -13,7 +13,7 @@ def test_the_penalties_are_what_they_say():
     model.weight.data = torch.tensor([[-1.0, 0.2, 1.1, 2.0]])  # its 2-bit grid is -1, 0, 1, 2
     losses = fxquant.GuidedTraining(model, fxquant.Config(weight_bits=2)).losses()
     assert (losses.quantization.item(), losses.l2.item()) == pytest.approx(
-        (0.1 * 0.05**0.5, 1e-5 * 6.25)
+        (0.1 * 0.3 / 512 * 640 / 4, 1e-5 * 6.25)
     )
 
 
@@ -29,7 +29,8 @@ def test_the_penalty_draws_the_model_to_its_quantized_form(options):
         torch.optim.SGD(model.parameters(), 0.5),
     )
     before = sqnr(model(x), guided.quantized_model()(x))
-    for _ in range(60):
+    for step in range(60):
+        optimizer.param_groups[0]["lr"] = 0.5 * 0.93**step
         optimizer.zero_grad()
         sum(guided.losses()).backward()
         optimizer.step()
