@@ -98,11 +98,9 @@ class Job:
         return Knowledge(dict(python), set(), self.library.leaf_types, self.library.leaf_functions)
 
     def build(self, python: dict[str, Refusal], example: Arguments | None) -> Compiler:
-        context, names, survey = (
-            Context(self.target, self.selection, self.library),
-            NameBook(),
-            None,
-        )
+        context = Context(self.target, self.selection, self.library)
+        names = NameBook()
+        survey = None
         knowledge = self._knowledge(python)
         if example is not None:
             survey = take_survey(self.model, example, context, knowledge, names)

@@ -46,15 +46,11 @@ def pretrained(case: str) -> tuple[nn.Module, Tensor, Tensor]:
 
 def run_case(case: str, photos: data.Labelled, folder: Path, with_peers: bool) -> None:
     model, mean, deviation = pretrained(case)
-    images, calibrates = (
-        ((photos.images / 255 - mean) / deviation).contiguous(),
-        photos.labels % 10 == 0,
-    )
-    batches, images, labels = (
-        images[calibrates].split(BATCH),
-        images[~calibrates],
-        photos.labels[~calibrates],
-    )
+    images = ((photos.images / 255 - mean) / deviation).contiguous()
+    calibrates = photos.labels % 10 == 0
+    batches = images[calibrates].split(BATCH)
+    images = images[~calibrates]
+    labels = photos.labels[~calibrates]
     exact = predict(model, images, BATCH)
     print(f"{case}: float top-1 {top1(exact, labels):.2f}", flush=True)
 
@@ -76,10 +72,8 @@ def run_case(case: str, photos: data.Labelled, folder: Path, with_peers: bool) -
     bits, start = 4 if case.endswith("w4") else 8, time.perf_counter()
     prepared = fxquant.auto_prepare(model, batches[0][:2], config=fxquant.Config(weight_bits=bits))
     fxquant.calibrate(prepared, batches)
-    seconds, share = (
-        time.perf_counter() - start,
-        fxquant.inspect(prepared).summary["int8_layer_mac_share"],
-    )
+    seconds = time.perf_counter() - start
+    share = fxquant.inspect(prepared).summary["int8_layer_mac_share"]
     score(
         f"fxquant calibrate ({seconds:.0f} s, {share:.1%} of the layers' MACs in int8)", deployed()
     )

@@ -32,7 +32,7 @@ def main() -> None:
     fxquant.calibrate(prepared, batches)
     train(prepared, training, steps // 10, 2e-5, batch_size=64)
     converted, graph = fxquant.convert(prepared), options.out / "vit_int8.json"
-    fxquant.export(converted, graph, example)  # it says which biases need a shift to fit 8 bits
+    fxquant.export(converted, graph, example)  # it warns if biases need a shift to fit 8 bits
     warnings.simplefilter("ignore", fxquant.OverflowWarning)
     fxquant.export(converted, options.out / "vit_vectors.json", example, test_vectors=True)
     chip = fxquant.lower(converted, example)

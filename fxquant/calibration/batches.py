@@ -26,6 +26,14 @@ def limited(loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
     return itertools.islice(loader, limit)
 
 
+def refuse_iterator(loader: Iterable[Any], caller: str) -> None:
+    if isinstance(loader, Iterator):
+        raise CalibrationError(
+            f"{caller}() reads the data many times, so an iterator will not do. Give a DataLoader "
+            "or a list."
+        )
+
+
 def with_progress(
     items: Iterable[Any], description: str, total: int | None = None
 ) -> Iterable[Any]:

@@ -38,20 +38,16 @@ class LayerFit:
         rows = given.rows()
         weight = rows.reshape(layout.groups, -1, rows[0].numel())
         lead = (-1, *exact.shape[layout.channel_axis :])
-        inputs, deficits = (
-            given.input.float().reshape(lead),
-            (exact - given.input).float().reshape(lead),
-        )
+        inputs = given.input.float().reshape(lead)
+        deficits = (exact - given.input).float().reshape(lead)
         size = max(1, _CHUNK_ELEMENTS // (inputs[0].numel() * rows[0, 0].numel()))
         for some, deficit in zip(inputs.split(size), deficits.split(size), strict=True):
             x = patches_of(some, given, rows)
             e = patches_of(deficit, given, rows) @ weight.mT
             self.xx, self.xe = self.xx + x.mT @ x, self.xe + x.mT @ e
-            self.x, self.e, self.count = (
-                self.x + x.sum(1),
-                self.e + e.sum(1),
-                self.count + x.shape[1],
-            )
+            self.x = self.x + x.sum(1)
+            self.e = self.e + e.sum(1)
+            self.count = self.count + x.shape[1]
 
     def apply(self) -> None:
         if self.site is None:

@@ -6,7 +6,7 @@ rounded one by one, and each one's error is passed on to the rest, as in GPTQ.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -15,7 +15,7 @@ from fxquant.calibration import batches, patches
 from fxquant.calibration.fitting import LayerFit
 from fxquant.calibration.listening import evaluating, listening, undone_on_error
 from fxquant.control import trainable_store
-from fxquant.errors import CalibrationError, NotCalibratedError
+from fxquant.errors import NotCalibratedError
 from fxquant.layers.weighted import Layer, Site
 from fxquant.runtime.store import Store
 
@@ -38,11 +38,7 @@ def refine(
     It reads ``loader`` once for each layer, and holds one layer's statistics at a time.
     """
     store = trainable_store(prepared, "refine")
-    if isinstance(loader, Iterator):
-        raise CalibrationError(
-            "refine() reads the data once for each layer, so an iterator will not do. Give a "
-            "DataLoader or a list."
-        )
+    batches.refuse_iterator(loader, "refine")
     with undone_on_error(store), evaluating(store):
         calls: dict[Layer, int] = {}
 

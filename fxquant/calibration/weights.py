@@ -15,7 +15,7 @@ _CLIPS = [math.log(0.5 + 0.05 * step) for step in range(31)]
 # errors of some such draws cancel much better than those of others.
 _NUDGES = [0.003 * step for step in range(-6, 26)]
 _MOST_COLUMNS = 600
-_MOST_SAMPLES = 8192
+_MOST_SAMPLES, _MOST_ELEMENTS = 8192, 1 << 24
 
 
 def tune_clip(site: Site, x: Tensor | None) -> None:
@@ -47,7 +47,8 @@ def _covariance(site: Site, x: Tensor, rows: Tensor) -> Tensor | None:
     if layout.kind not in patches.KINDS or columns > _MOST_COLUMNS or not x.numel():
         return None
     x = x.float().reshape(-1, *x.shape[layout.channel_axis :])
-    samples = patches.patches_of(x, site, rows, _MOST_SAMPLES)
+    most = min(_MOST_SAMPLES, _MOST_ELEMENTS // (layout.groups * columns))
+    samples = patches.patches_of(x, site, rows, most)
     if samples.shape[1] < 2 * columns:
         return None
     samples = samples - samples.mean(1, keepdim=True)  # the bias correction takes up the means

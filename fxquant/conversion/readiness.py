@@ -38,11 +38,8 @@ def keep_calibrated_graphs(store: Store) -> list[str]:
 def _build_for_eval(region: Region) -> None:
     is_used = region.was_built or region.variants or region.ran_graph
     region.variants = [variant for variant in region.variants if variant.guards.fit_model()]
-    is_usual = region.signature.usual_answer if is_used else None
-    if is_usual and not region.refusal and region.builder is not None:
-        answers = (variant.guards.answers.items() for variant in region.variants)
-        if not any(all(is_usual(q) == answer for q, answer in items) for items in answers):
-            region.builder.build_usual(region)
+    if is_used:
+        region.usual_variant()
 
 
 def _unseen(variant: Variant, store: Store) -> list[str]:

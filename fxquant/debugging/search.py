@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 import glob
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from fxquant.calibration import batches, calibrate
 from fxquant.config import Config
 from fxquant.copying import structural_copy
 from fxquant.debugging.comparison import compare
-from fxquant.errors import CalibrationError, ConfigError
+from fxquant.errors import ConfigError
 from fxquant.prepare import auto_prepare
 from fxquant.report import inspect
 from fxquant.targets import Target
@@ -40,11 +40,7 @@ def search_precision(
     """
     if (metric is None) != (max_drop is None) or (metric is None) == (max_bytes is None):
         raise ConfigError("search_precision() takes either metric with max_drop, or max_bytes.")
-    if isinstance(loader, Iterator):
-        raise CalibrationError(
-            "search_precision() reads the data many times, so an iterator will not do. Give a "
-            "DataLoader or a list."
-        )
+    batches.refuse_iterator(loader, "search_precision")
     widths = sorted(set(weight_bits))
     base = dataclasses.replace(config or Config(), weight_bits=widths[0])
 
@@ -95,11 +91,9 @@ def _widenings(widths: list[int], noises: list[Any]) -> list[tuple[str, Any]]:
     levels = [*({"weight_bits": width} for width in widths[1:]), "float"]
     ranked = []
     for layer in noises[0].layers:
-        power, bits, reward = (
-            [p.get(layer.name, 0.0) for p in powers] + [0.0],
-            [*widths, 32],
-            math.inf,
-        )
+        power = [p.get(layer.name, 0.0) for p in powers] + [0.0]
+        bits = [*widths, 32]
+        reward = math.inf
         for index, level in enumerate(levels):
             # A step may be worth taking only for the sake of the next. They stay in order.
             ends = range(index + 1, len(bits))

@@ -34,12 +34,8 @@ class WeightQuantizer(State):
 
     def __init__(self, name: str, number_format: WeightFormat, rows: int) -> None:
         super().__init__()
-        self.name, self.format, self.is_clipped, self.is_corrected = (
-            name,
-            number_format,
-            False,
-            False,
-        )
+        self.name, self.format = name, number_format
+        self.is_clipped = self.is_corrected = False
         zeros = torch.zeros(rows, dtype=torch.float32)
         if number_format.learned:
             self.log_clip = nn.Parameter(zeros.clone())

@@ -17,18 +17,8 @@ MOVEMENT = frozenset(
 )
 NOT_FLOAT = frozenset(
     {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "invert", "any", "all"}
-    | {
-        "argmax",
-        "argmin",
-        "argsort",
-        "nonzero",
-        "isnan",
-        "isinf",
-        "isfinite",
-        "long",
-        "int",
-        "bool",
-    }
+    | {"argmax", "argmin", "argsort", "nonzero", "isnan", "isinf", "isfinite"}
+    | {"long", "int", "bool"}
 )
 # These return a tensor that shares memory with nothing else.
 FRESH = WEIGHTED | frozenset(

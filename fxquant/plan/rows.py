@@ -62,10 +62,8 @@ def _row(node: fx.Node, unit: Unit, status: Status, plan: Plan, context: Context
     row.quantizers = [edge.quantizer for edge in edges if edge.action != "dequantize"]
     row.quantizers += [plan.outputs[node]] if node in plan.outputs else []
     if kind in WEIGHTED:
-        row.weight, row.weight_count = (
-            meta.get("weight_path"),
-            math.prod(meta.get("weight_shape", [0])),
-        )
+        row.weight = meta.get("weight_path")
+        row.weight_count = math.prod(meta.get("weight_shape", [0]))
         row.weight_bits = plan.layers[node].format.bits if node in plan.layers else None
     if op_of(node).opaque:
         passed = (value for value in node.all_input_nodes if value.op == "get_attr")

@@ -107,10 +107,8 @@ def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
     elif op.kind in WEIGHTED:
         unit.role = Role.LAYER
         if support.support == "float":
-            unit.role, unit.reason = (
-                Role.WEIGHTS_ONLY,
-                f"{support.reason}; its weights are integers",
-            )
+            unit.role = Role.WEIGHTS_ONLY
+            unit.reason = f"{support.reason}; its weights are integers"
         elif op.kind == "embedding" or precision.activation_bits is None:
             unit.role, unit.reason = Role.WEIGHTS_ONLY, "weights only"
     elif support.support == "float":

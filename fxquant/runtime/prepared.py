@@ -91,25 +91,11 @@ class _GraphView(fx.GraphModule):
 
 def _current_program(root: nn.Module) -> Program:
     region = store_of(root, "graph").regions[""]
-    signature = region.signature
-
-    def is_usual(variant: Any) -> bool:
-        answers = variant.guards.answers.items()
-        return variant.guards.fit_model() and all(
-            signature.usual_answer(q) == a for q, a in answers
-        )
-
-    if (
-        region.builder is not None
-        and not region.refusal
-        and not any(map(is_usual, region.variants))
-    ):
-        region.builder.build_usual(region)
-    variant = next(filter(is_usual, region.variants), None)
+    variant = region.usual_variant()
     if variant is not None and variant.program is not None:
         return variant.program
     graph = fx.Graph()  # one call of the Python forward
-    arguments = [graph.placeholder(name) for name in signature.names]
+    arguments = [graph.placeholder(name) for name in region.signature.names]
     forward = graph.create_node("get_attr", "forward")
     graph.output(graph.call_function(primitives.call, (forward, *arguments)))
     return Program(graph)

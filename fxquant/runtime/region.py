@@ -82,6 +82,18 @@ class Region(Attachment):
             self._weights = [w for path, w in self.store.weights.items() if path.startswith(prefix)]
         return self._weights
 
+    def usual_variant(self) -> Variant | None:
+        """The one for the module's present state and a plain call. It is built if need be."""
+
+        def is_usual(variant: Variant) -> bool:
+            answers = variant.guards.answers.items()
+            fits_call = all(self.signature.usual_answer(q) == answer for q, answer in answers)
+            return fits_call and variant.guards.fit_model()
+
+        if self.builder is not None and not (self.refusal or any(map(is_usual, self.variants))):
+            self.builder.build_usual(self)
+        return next(filter(is_usual, self.variants), None)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A training framework may go past the root, straight to its children.
         if "." in self.path or not (self.store.training and self.store.switches.is_active):

@@ -86,7 +86,9 @@ def test_overflow_is_reported(tmp_path):
         pytest.raises(fxquant.ExportError, match="stem overflows"),
     ):
         export(accumulator_bits=12)
-    with pytest.warns(fxquant.OverflowWarning, match="bias of stem overflows 8 bits"):
+    with pytest.warns(
+        fxquant.OverflowWarning, match="bias of head overflows 8 bits.*3 of the layers"
+    ):
         export(bias_bits=8)
 
 

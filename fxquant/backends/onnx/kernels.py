@@ -98,10 +98,8 @@ def round_up_channels(graph: ir.Graph) -> None:
     for node in list(graph):
         if node.op_type != "Conv" or node.attributes.get_int("group", 1) != 1:
             continue
-        x, weight = (
-            activation_source(node.inputs[0]),
-            editing.producer(node.inputs[1], "DequantizeLinear"),
-        )
+        x = activation_source(node.inputs[0])
+        weight = editing.producer(node.inputs[1], "DequantizeLinear")
         if x is None or weight is None or (codes := array_of(weight.inputs[0])) is None:
             continue
         scale, zero_point = map(array_of, weight.inputs[1:])
@@ -137,10 +135,8 @@ def quantize_biases(graph: ir.Graph) -> None:
     for node in list(graph):
         if node.op_type not in ("Conv", "Gemm") or len(node.inputs) < 3 or node.inputs[2] is None:
             continue
-        x, weight = (
-            activation_source(node.inputs[0]),
-            editing.producer(node.inputs[1], "DequantizeLinear"),
-        )
+        x = activation_source(node.inputs[0])
+        weight = editing.producer(node.inputs[1], "DequantizeLinear")
         bias = array_of(node.inputs[2])
         if x is None or weight is None or bias is None or array_of(weight.inputs[1]) is None:
             continue

@@ -20,17 +20,8 @@ _REQUANTIZE = torch.ops.fxquant.requantize.default
 _DEQUANTIZE = torch.ops.fxquant.dequantize.default
 _MOVES = {
     *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
-    *(
-        "permute",
-        "transpose",
-        "t",
-        "slice",
-        "select",
-        "split",
-        "split_with_sizes",
-        "chunk",
-        "unbind",
-    ),
+    *("permute", "transpose", "t", "slice", "select"),
+    *("split", "split_with_sizes", "chunk", "unbind"),
     *("clone", "contiguous", "alias", "detach", "dropout", "getitem", "max_pool2d", "max_pool3d"),
 }
 
@@ -56,18 +47,14 @@ class _Builder:
         self.codes: dict[fx.Node, Value] = {}
 
     def run(self, input_names: list[str]) -> None:
-        signature, state = (
-            self.program.graph_signature,
-            self.program.state_dict | self.program.constants,
-        )
+        signature = self.program.graph_signature
+        state = self.program.state_dict | self.program.constants
         if signature.buffers_to_mutate:
             raise ExportError(
                 "The model changes a buffer in eval mode, which the integer format cannot hold."
             )
-        targets, names = (
-            {spec.arg.name: spec.target for spec in signature.input_specs},
-            iter(input_names),
-        )
+        targets = {spec.arg.name: spec.target for spec in signature.input_specs}
+        names = iter(input_names)
         for node in self.program.graph.nodes:
             if node.op == "placeholder" and targets[node.name] is not None:
                 self.constants[node] = state[targets[node.name]].detach()

@@ -1,10 +1,12 @@
 """The integer format while it is being written."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fxquant.errors import OverflowWarning
 from fxquant.layers.rounding import round_
 from fxquant.targets import Target
 
@@ -37,6 +39,7 @@ class Document:
         self.nodes: list[dict[str, Any]] = []
         self.outputs: list[str] = []
         self.tensors: dict[str, Tensor] = {}
+        self.bias_shifts: dict[str, tuple[int, int]] = {}  # by layer: its bits, and its shift
 
     def add_input(self, name: str, example: Tensor) -> str:
         dtype = str(example.dtype).removeprefix("torch.")
@@ -62,6 +65,15 @@ class Document:
         return name if grid is None else Value(name, grid)
 
     def finished(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        if self.bias_shifts:
+            name, (bits, shift) = max(self.bias_shifts.items(), key=lambda item: item[1][1])
+            warnings.warn(
+                f"The bias of {name} overflows {bits} bits at the accumulator's scale, so it is "
+                f"stored shifted by up to {shift} bits, as training simulated. The hardware must "
+                f"apply bias_shift; {len(self.bias_shifts)} of the layers have one.",
+                OverflowWarning,
+                stacklevel=2,
+            )
         return {
             "format": "fxquant-integer",
             "version": FORMAT_VERSION,

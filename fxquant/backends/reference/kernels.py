@@ -19,15 +19,8 @@ from fxquant.normalize.op import CONVOLUTIONS
 from fxquant.normalize.spellings import bind_options
 
 _BY_TABLE = {
-    "sigmoid",
-    "hardsigmoid",
-    "hardswish",
-    "silu",
-    "leaky_relu",
-    "gelu",
-    "tanh",
-    "hardtanh",
-    "clamp",
+    *("sigmoid", "hardsigmoid", "hardswish", "silu", "gelu", "tanh"),
+    *("leaky_relu", "hardtanh", "clamp"),
 }
 
 
@@ -161,12 +154,10 @@ def _scaled(
 
 def _layer(document: Document, call: Call, grid: Grid | None, name: str) -> Any:
     options = bind_options(call.name, tuple(call.args[1:]), dict(call.kwargs))
-    x, weight, bias, groups = (
-        call.args[0],
-        options.pop("weight"),
-        options.pop("bias"),
-        options.pop("groups", 1),
-    )
+    x = call.args[0]
+    weight = options.pop("weight")
+    bias = options.pop("bias")
+    groups = options.pop("groups", 1)
     layer, codes = weight.layer, weight.codes
     if layer is None or layer.layout.kind != call.name:
         return None
@@ -190,13 +181,7 @@ def _layer(document: Document, call: Call, grid: Grid | None, name: str) -> Any:
         assert coarse is not None
         shift = torch.log2(coarse / step).round().int().expand(len(bias))
         if shift.any():
-            warnings.warn(
-                f"The bias of {layer.name} overflows {bits} bits at the accumulator's scale, so it "
-                f"is stored shifted by up to {int(shift.max())} bits, as training simulated. The "
-                "hardware must apply bias_shift.",
-                OverflowWarning,
-                stacklevel=2,
-            )
+            document.bias_shifts[layer.name] = bits, int(shift.max())
         dtype = torch.int8 if bits <= 8 else torch.int16 if bits <= 16 else torch.int32
         fields |= {"bias": (bias.double() / coarse).round().to(dtype), "bias_shift": shift}
         bound = bound + (fields["bias"].long().abs() << shift)
@@ -219,10 +204,8 @@ def _pool(document: Document, call: Call, grid: Grid, name: str) -> Value | None
         if options["ceil_mode"] or options["divisor_override"] or not options["count_include_pad"]:
             return None
         size = options["kernel_size"] * (2 // len(options["kernel_size"]))
-        fields, count = (
-            {"window": [size, options["stride"] or size, options["padding"]]},
-            math.prod(size),
-        )
+        fields = {"window": [size, options["stride"] or size, options["padding"]]}
+        count = math.prod(size)
     else:
         return None
     step = torch.tensor([x.grid.scale / count], dtype=torch.float64)

@@ -52,10 +52,8 @@ class _Lowering:
         quantizer = self._callee(node)
         if not isinstance(quantizer, FixedQuantizer) or quantizer.limits != (0, 255):
             return None
-        clamp, is_balanced = (
-            node.kwargs.get("clamp"),
-            "balance" in node.kwargs and quantizer.balance is not None,
-        )
+        clamp = node.kwargs.get("clamp")
+        is_balanced = "balance" in node.kwargs and quantizer.balance is not None
         is_plain = not is_balanced and (clamp is None or covers(quantizer.grid(), clamp))
         return Codes(*quantizer.numbers) if is_plain else None
 
@@ -121,11 +119,9 @@ class _Lowering:
         return node in self.chains and all(user in self.finished for user in others)
 
     def _lower(self, node: fx.Node) -> None:
-        callee, kind, source = (
-            self._callee(node),
-            node.meta.get("kind"),
-            next(iter(node.args), None),
-        )
+        callee = self._callee(node)
+        kind = node.meta.get("kind")
+        source = next(iter(node.args), None)
         has_codes = isinstance(source, fx.Node) and source in self.codes
         if (grid := self._grid_of(node)) and isinstance(source, fx.Node):
             self._set_codes(node, self._on_grid(source, grid), grid)

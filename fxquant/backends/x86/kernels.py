@@ -113,12 +113,10 @@ class Kernel:
         owns_summand: bool = False,  # nothing reads it afterwards
     ) -> None:
         self.layer = layer
-        self.source, self.result, self.activation, self.summand = (
-            source,
-            result,
-            activation,
-            summand,
-        )
+        self.source = source
+        self.result = result
+        self.activation = activation
+        self.summand = summand
         self.owns_summand = owns_summand
         self.plan: _CallPlan | None = None
 
