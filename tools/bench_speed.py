@@ -119,7 +119,7 @@ def converted(
 
 @torch.no_grad()
 def report(name: str, models: dict[str, Callable[[Tensor], object]], x: Tensor) -> None:
-    times = race({key: partial(each, x) for key, each in models.items()}, 2.5, 3)
+    times = race({key: partial(each, x) for key, each in models.items()}, 6, 5)
     ours = times.pop("fxquant")
     print(
         f"{name}: {ours:.2f} ms; "

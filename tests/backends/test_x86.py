@@ -7,14 +7,14 @@ from support import traps
 from support.checks import calibrated, sqnr
 
 import fxquant
-from fxquant.backends.x86 import kernels
+from fxquant.backends.x86 import pooling
 
 
 def test_our_max_pool_is_torchs():
     codes = torch.randint(256, (2, 3, 9, 10), dtype=torch.uint8)
     for options in itertools.product([2, (3, 2)], [None, 1, 3], [0, 1], [1, 2], [False, True]):
         wanted = F.max_pool2d(codes.float(), *options).clamp_min(0)
-        assert torch.equal(kernels.max_pool(codes, *options).float(), wanted)
+        assert torch.equal(pooling.max_pool(codes, *options).float(), wanted)
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fxquant.backends.x86 import kernels
+from fxquant.backends.x86 import kernels, pooling
 from fxquant.backends.x86.kernels import Codes, Kernel
 from fxquant.layers import ops
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
@@ -136,7 +136,10 @@ class _Lowering:
             options = bind_options("max_pool", node.args[1:], dict(node.kwargs))
             options.pop("return_indices", None)
             options = fx.node.map_arg(options, self._as_float)
-            self.codes[node] = self.graph.call_function(kernels.max_pool, (codes,), options), grid
+            self.codes[node] = self.graph.call_function(pooling.max_pool, (codes,), options), grid
+        elif has_codes and kind == "global_avg_pool" and node.target is F.adaptive_avg_pool2d:
+            codes, grid = self.codes[source]  # type: ignore[index]
+            self.floats[node] = self.graph.call_function(pooling.global_average, (codes, *grid))
         elif has_codes and kind in _ON_CODES:
             codes, grid = self.codes[source]  # type: ignore[index]
             new = self.graph.node_copy(node, lambda v: codes if v is source else self._as_float(v))

@@ -9,6 +9,7 @@ from torch import Tensor
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 
 _OPS = torch.ops.onednn
+_PIECE = 1 << 18
 
 
 class Codes(NamedTuple):
@@ -19,14 +20,21 @@ class Codes(NamedTuple):
 
 
 def quantize(x: Tensor, scale: float, zero_point: int) -> Tensor:
-    # The cast truncates, so half a step is added first.
-    shifted = torch.add(torch.scalar_tensor(zero_point + 0.5), x.detach().float(), alpha=1 / scale)
-    return _saturated(shifted)
+    return _to_codes(x.detach(), 1 / scale, zero_point)
 
 
-def _saturated(values: Tensor) -> Tensor:
-    # Torch's cast from float to uint8 is not vectorized, and takes five times as long as these two.
-    return values.clamp_(0, 255).short().byte()
+def _to_codes(x: Tensor, factor: float, offset: float) -> Tensor:
+    """``x * factor + offset``, rounded and saturated, in pieces that stay in the cache."""
+    codes = torch.empty_like(x, dtype=torch.uint8)
+    pieces: Any = [(x, codes)]
+    if x.numel() > _PIECE and x.stride() == codes.stride():
+        flat = (t.as_strided((t.numel(),), (1,)).split(_PIECE) for t in (x, codes))
+        pieces = zip(*flat, strict=True)
+    start = torch.scalar_tensor(offset + 0.5)  # the cast truncates
+    for piece, result in pieces:
+        # Torch's own cast from float to uint8 takes five times as long as going through int16.
+        result.copy_(torch.add(start, piece.float(), alpha=factor).clamp_(0, 255).short())
+    return codes
 
 
 def dequantize(codes: Tensor, scale: float, zero_point: int) -> Tensor:
@@ -38,48 +46,7 @@ def rescale(
     codes: Tensor, old_scale: float, old_zero: int, scale: float, zero_point: int
 ) -> Tensor:
     ratio = old_scale / scale
-    values = codes.float()
-    torch.add(
-        torch.scalar_tensor(zero_point + 0.5 - old_zero * ratio), values, alpha=ratio, out=values
-    )
-    return _saturated(values)
-
-
-def max_pool(
-    codes: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> Tensor:
-    """Over the last two axes. Torch's own fails on channels-last uint8."""
-    options = (kernel_size, stride or kernel_size, padding, dilation)
-    pairs = (list(o) * (2 // len(o)) if isinstance(o, list | tuple) else [o, o] for o in options)
-    for axis, size, step, margin, gap in zip((-2, -1), *pairs, strict=True):
-        length, span = codes.shape[axis], gap * (size - 1) + 1
-        count = (length + 2 * margin - span + (step - 1) * ceil_mode) // step + 1
-        count -= ceil_mode and (count - 1) * step >= length + margin
-        # Each tap covers the outputs for which it falls inside, so no padded copy is made.
-        taps = []
-        for offset in range(-margin, span - margin, gap):
-            first, end = max(0, -(offset // step)), min(count, (length - 1 - offset) // step + 1)
-            if first < end:
-                picked = slice(first * step + offset, (end - 1) * step + offset + 1, step)
-                taps.append((first, codes[..., picked] if axis == -1 else codes[..., picked, :]))
-        codes = _largest(taps, axis, count)
-    return codes
-
-
-def _largest(taps: list[tuple[int, Tensor]], axis: int, count: int) -> Tensor:
-    """Each tap comes with the first output that it covers."""
-    taps = sorted(taps, key=lambda tap: -tap[1].shape[axis])
-    whole = [tap for _, tap in taps[:2] if tap.shape[axis] == count]
-    if whole:
-        pooled = torch.maximum(whole[0], whole[-1])
-    else:
-        shape = list(taps[0][1].shape)
-        shape[axis] = count
-        pooled = taps[0][1].new_zeros(shape)
-    for first, tap in taps[len(whole) :]:
-        part = pooled.narrow(axis, first, tap.shape[axis])
-        torch.maximum(part, tap, out=part)
-    return pooled
+    return _to_codes(codes, ratio, zero_point - old_zero * ratio)
 
 
 def _with_fourth_channel(codes: Tensor) -> Tensor:
@@ -128,35 +95,42 @@ class Kernel:
     ) -> Tensor:
         if self.plan is None or self.plan.key != (x.shape, options):
             self.plan = self._plan_for(x, options)
-        _, margins, adds_channel, weight, own_bias, rest = self.plan
-        bias = own_bias if bias is None else bias.detach().float()
-        if margins is None:
-            return _OPS.qlinear_pointwise.default(x, *weight, bias, *rest, self.activation, [], "")
-        is_batched = x.dim() == len(margins) // 2 + 2
+        _, rank, margins, adds_channel, weight, own_bias, rest = self.plan
+        bias = own_bias if bias is None else bias.detach().float()  # given only for a float result
+        if rank is None:
+            return _OPS.qlinear_pointwise.default(x, *weight, bias, *rest)
+        is_batched = x.dim() == rank
         x = x if is_batched else x[None]
-        x = F.pad(x, margins, value=self.source.zero_point) if any(margins) else x
+        x = F.pad(x, margins, value=self.source.zero_point) if margins else x
         if adds_channel:
             x = _with_fourth_channel(x)
-        if summand is None or self.summand is None:
-            y = _OPS.qconv_pointwise.default(x, *weight, bias, *rest, self.activation, [], "")
+        if summand is None:
+            y = _OPS.qconv_pointwise.default(x, *weight, bias, *rest)
         else:
-            # The kernel overwrites its summand.
             total = summand if is_batched else summand[None]
-            total = total.to(memory_format=torch.channels_last, copy=not self.owns_summand)
-            y = _OPS.qconv2d_pointwise.binary(
-                x, *weight, total, bias, *rest, *self.summand, "sum", 1.0, self.activation, [], ""
-            )
+            if not (self.owns_summand and total.is_contiguous(memory_format=torch.channels_last)):
+                total = total.clone(memory_format=torch.channels_last)  # the kernel overwrites it
+            y = _OPS.qconv2d_pointwise.binary(x, *weight, total, bias, *rest)
         return y if is_batched else y[0]
 
     def _plan_for(self, x: Tensor, options: dict[str, Any]) -> "_CallPlan":
         layer = self.layer
-        scale = layer.scale.expand(len(layer.codes)).contiguous()
-        rest = (*(self.result or (1.0, 0)), None if self.result else torch.float32)
+        # Each scale other than 1 costs time on each call, so they go into the weights' scales.
+        result = self.result or Codes(1.0, 0)
+        unit = result.scale if self.activation == "none" else 1.0
+        source = 1.0, self.source.zero_point
+        scale = (layer.scale * (self.source.scale / unit)).expand(len(layer.codes)).contiguous()
+        bias = None if layer.bias is None else layer.bias / unit
+        rest: tuple[Any, ...] = (result.scale / unit, result.zero_point)
+        rest += (None if self.result else torch.float32,)
+        if self.summand:
+            rest += (self.summand.scale / unit, self.summand.zero_point, "sum", 1.0)
+        rest += (self.activation, [], "")
         adds_channel = (
             layer.codes.dim() > 2 and layer.codes.shape[1] == 3 and layer.layout.groups == 1
         )
         if layer.layout.kind == "linear":
-            margins, packed = None, _OPS.qlinear_prepack(layer.codes, None)
+            rank, margins, packed = None, [], _OPS.qlinear_prepack(layer.codes, None)
         else:
             stride, padding, dilation = layer.layout.geometry(options, layer.codes.shape[2:])
             # The kernel pads both ends alike. Any surplus is padded beforehand.
@@ -166,17 +140,19 @@ class Kernel:
             codes = layer.codes
             if adds_channel:
                 codes, shape[1] = torch.cat((codes, torch.zeros_like(codes[:, :1])), 1), 4
-            packed = _OPS.qconv_prepack(codes, scale, *self.source, *geometry, shape)
-            rest = (*geometry, *rest)  # type: ignore[assignment]
-        weight = (*self.source, packed, scale, torch.zeros(len(scale), dtype=torch.int64))
-        return _CallPlan((x.shape, options), margins, adds_channel, weight, layer.bias, rest)
+            packed = _OPS.qconv_prepack(codes, scale, *source, *geometry, shape)
+            rank, rest = layer.layout.rank, (*geometry, *rest)
+            margins = margins if any(margins) else []
+        weight = (*source, packed, scale, torch.zeros(len(scale), dtype=torch.int64))
+        return _CallPlan((x.shape, options), rank, margins, adds_channel, weight, bias, rest)
 
 
 class _CallPlan(NamedTuple):
     """The arguments that stay the same from call to call."""
 
     key: Any
-    margins: list[int] | None  # None for a linear layer
+    rank: int | None  # of a batched input; None for a linear layer
+    margins: list[int]
     adds_channel: bool  # the kernel is fastest on fours, so RGB gets one with zero weights
     weight: tuple[Any, ...]
     bias: Tensor | None
