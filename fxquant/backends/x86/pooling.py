@@ -15,7 +15,7 @@ def max_pool(
     pairs = [o if isinstance(o, list | tuple) else (o,) for o in options]
     for axis, end in ((-2, 0), (-1, -1)):
         count, taps = _taps(codes.shape[axis], *[pair[end] for pair in pairs], ceil_mode)
-        rest = (slice(None),) * (-1 - axis)
+        rest: Any = (slice(None),) * (-1 - axis)
         whole = [codes[..., read, *rest] for read, written in taps[:2] if written is None]
         if whole:
             pooled = torch.maximum(whole[0], whole[-1])
