@@ -15,17 +15,20 @@ def max_pool(
     pairs = [o if isinstance(o, list | tuple) else (o,) for o in options]
     for axis, end in ((-2, 0), (-1, -1)):
         count, taps = _taps(codes.shape[axis], *[pair[end] for pair in pairs], ceil_mode)
-        rest: Any = (slice(None),) * (-1 - axis)
-        whole = [codes[..., read, *rest] for read, written in taps[:2] if written is None]
+        whole = [_along(codes, axis, read) for read, written in taps[:2] if written is None]
         if whole:
             pooled = torch.maximum(whole[0], whole[-1])
         else:
             pooled = codes.new_zeros(*codes.shape[:axis], count, *codes.shape[axis:][1:])
         for read, written in taps[len(whole) :]:
-            part = pooled if written is None else pooled[..., written, *rest]
-            torch.maximum(part, codes[..., read, *rest], out=part)
+            part = pooled if written is None else _along(pooled, axis, written)
+            torch.maximum(part, _along(codes, axis, read), out=part)
         codes = pooled
     return codes
+
+
+def _along(x: Tensor, axis: int, part: slice) -> Tensor:
+    return x[..., part] if axis == -1 else x[..., part, :]
 
 
 @functools.lru_cache(maxsize=256)
