@@ -123,6 +123,9 @@ class Quantizer(State):
         if rounding.is_on_host(x) and x.dtype is torch.float32:
             return self._snap_on_host(x, clamp, escapes)
         grid = self.grid_on_device()
+        if torch.compiler.is_compiling():  # or the compiler works the grid out for each element
+            scale, lowest, highest = torch.stack(grid[:3]).unbind()
+            grid = scale, lowest, highest, grid[3]
         return rounding.SnapWithMask.apply(clamped(x, clamp), *grid, self.format.rounding)
 
     def _snap_on_host(self, x: Tensor, clamp: Clamp | None, escapes: bool) -> Tensor:

@@ -95,7 +95,10 @@ class SnapWithMask(torch.autograd.Function):
     ) -> Tensor:
         codes = round_(x.float() / scale, mode)
         clipped = codes.clamp(lowest, highest)
-        ctx.save_for_backward((clipped == codes) | ~is_set)
+        if torch.compiler.is_compiling():  # its CPU kernels store booleans one at a time
+            ctx.save_for_backward((1 - (clipped - codes).abs() * is_set).relu().bfloat16())
+        else:
+            ctx.save_for_backward((clipped == codes) | ~is_set)
         return torch.where(is_set, clipped.mul_(scale).to(x.dtype), x)
 
     @staticmethod

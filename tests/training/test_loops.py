@@ -114,5 +114,6 @@ def test_it_compiles_to_one_graph_once():
     )
     for x in (images(), images(), images()):
         assert sqnr(step(eager, (x,)), step(compiled, (x,))) > 35
+        assert sqnr(gradients(eager), gradients(prepared)) > 20
     assert len(graphs) == 1 and sqnr(ranges(eager), ranges(prepared)) > 60
     assert sqnr(fxquant.convert(eager)(x), fxquant.convert(compiled)(x)) > 35
