@@ -30,8 +30,8 @@ def options_of(description: str | None) -> argparse.Namespace:
     return options
 
 
-def size_of(*files: Path) -> int:
-    return sum(file.stat().st_size for file in files)
+def size_of(file: Path) -> int:
+    return file.stat().st_size
 
 
 @torch.no_grad()

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fxquant.backends.x86.kernels import dequantize
+
 
 def max_pool(
     codes: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
@@ -54,4 +56,4 @@ def _taps(
 
 def global_average(codes: Tensor, scale: float, zero_point: int) -> Tensor:
     """In float, over height and width. Only the means are dequantized."""
-    return codes.float().mean((-2, -1), keepdim=True).sub_(zero_point).mul_(scale)
+    return dequantize(codes.float().mean((-2, -1), keepdim=True), scale, zero_point)
