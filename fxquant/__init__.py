@@ -19,28 +19,28 @@ from fxquant.errors import (
 )
 
 if TYPE_CHECKING:
+    from fxquant.analysis.comparison import Comparison, compare
     from fxquant.calibration import calibrate
     from fxquant.calibration.refinement import refine
-    from fxquant.config import Config
-    from fxquant.control import Schedule, disabled, freeze, range_parameters
     from fxquant.conversion import convert
-    from fxquant.debugging.comparison import Comparison, compare
-    from fxquant.debugging.search import search_precision
+    from fxquant.conversion.loading import load
     from fxquant.deployment import export, lower
-    from fxquant.guided import GuidedTraining
-    from fxquant.loading import load
     from fxquant.match.patterns import fusion, rewrite, rule
     from fxquant.match.registry import load_patterns, register, unregister
-    from fxquant.prepare import auto_prepare
-    from fxquant.report import Report, inspect
-    from fxquant.runtime.toggles import (
+    from fxquant.preparation.prepare import auto_prepare
+    from fxquant.prepared.control import Schedule, disabled, freeze, range_parameters
+    from fxquant.prepared.toggles import (
         disable_fake_quant,
         disable_observer,
         enable_fake_quant,
         enable_observer,
     )
-    from fxquant.targets import Target
+    from fxquant.report import Report, inspect
+    from fxquant.spec.config import Config
+    from fxquant.spec.targets import Target
     from fxquant.testing import check_pattern
+    from fxquant.training.guided import GuidedTraining
+    from fxquant.tuning.search import search_precision
 
 # Imported on first use, so that `fxquant-inspect --help` does not wait for torch.
 _HOMES = {

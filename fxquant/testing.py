@@ -10,10 +10,10 @@ from fxquant.calibration import calibrate
 from fxquant.conversion import convert
 from fxquant.errors import PatternError, PatternWarning
 from fxquant.match.patterns import Pattern
-from fxquant.prepare import auto_prepare
+from fxquant.preparation.prepare import auto_prepare
 from fxquant.report import inspect
-from fxquant.targets import Target
-from fxquant.values import Arguments, tensors_in
+from fxquant.spec.targets import Target
+from fxquant.util.values import Arguments, tensors_in
 
 
 def check_pattern(

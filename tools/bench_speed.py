@@ -22,8 +22,8 @@ from common import networks, peers
 from torch import Tensor, nn
 
 import fxquant
-from fxquant.timing.clock import race
-from fxquant.timing.inference import in_float
+from fxquant.report.timing.clock import race
+from fxquant.report.timing.inference import in_float
 
 TRAINED = {
     "ResNet-18": (torchvision.models.resnet18, 8),

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fxquant import targets
 from fxquant.report import catalog
+from fxquant.spec import targets
 
 PAGE = Path(__file__).parents[1] / "docs" / "targets.md"
 

@@ -24,7 +24,7 @@ import torchvision
 from torch import nn
 
 import fxquant
-from fxquant.values import tensors_in
+from fxquant.util.values import tensors_in
 
 TIMM = [
     "beit_base_patch16_224",

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.backends import onnx
-from fxquant.backends.capture import ExportOptions, Runner
+from fxquant.deployment.capture import ExportOptions, Runner
 from fxquant.errors import ExportError, first_line
-from fxquant.values import Arguments
+from fxquant.util.values import Arguments
 
 
 def write(model: nn.Module, path: Path, example: Arguments, options: ExportOptions) -> Runner:

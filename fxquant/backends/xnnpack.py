@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fxquant.backends import capture
-from fxquant.backends.capture import ExportOptions, Runner
-from fxquant.copying import structural_copy
+from fxquant.deployment import capture
+from fxquant.deployment.capture import ExportOptions, Runner
 from fxquant.errors import ExportError, first_line
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.layers.weighted import compute
-from fxquant.runtime.prepared import store_of
-from fxquant.values import Arguments
+from fxquant.prepared.root import store_of
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments
 
 with capture.quiet():
     import torch.ao.quantization.fx._decomposed  # registers torch.ops.quantized_decomposed

@@ -6,16 +6,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from fxquant import distributed
-from fxquant.calibration import balancing, batches, weights
+from fxquant.analysis import batches
+from fxquant.analysis.listening import evaluating, listening, undone_on_error
+from fxquant.calibration import smoothing, weights
 from fxquant.calibration.histogram import Histogram
-from fxquant.calibration.listening import evaluating, listening, undone_on_error
-from fxquant.control import trainable_store
 from fxquant.errors import CalibrationError, suggest
 from fxquant.layers.quantizer import Quantizer, balanced
 from fxquant.layers.weight_quantizer import WeightQuantizer
-from fxquant.layers.weighted import Site
-from fxquant.runtime.store import Store
+from fxquant.layers.weighted import LayerCall
+from fxquant.prepared import distributed
+from fxquant.prepared.control import trainable_store
+from fxquant.prepared.store import Store
 
 _METHODS = ("mse", "percentile", "minmax")
 
@@ -63,7 +64,7 @@ class _Calibration:
             if quantizer.balance is not None:
                 quantizer.balance.fill_(1)
                 quantizer.refresh()
-        self.equalized = balancing.equalize(store) if balances else {}
+        self.equalized = smoothing.equalize(store) if balances else {}
 
     def see_tensor(self, quantizer: Quantizer, x: Tensor, axis: int | None) -> None:
         if quantizer.format.fixed_range:
@@ -71,7 +72,7 @@ class _Calibration:
         if quantizer not in self.histograms:
             self.histograms[quantizer] = Histogram()
             if axis is not None and self.smooths:
-                balancing.smooth(quantizer, x)
+                smoothing.smooth(quantizer, x)
         axis = self.equalized.get(quantizer, axis)
         if axis is not None and quantizer.is_balanced:
             x = balanced(x, quantizer.balance, axis)
@@ -81,7 +82,7 @@ class _Calibration:
                 "calibration data, or keep that layer in float with Config(keep_float=[...])."
             )
 
-    def see_layer(self, site: Site) -> None:
+    def see_layer(self, site: LayerCall) -> None:
         if not self.tunes_weights:
             return
         x, layout, quantizer = site.input, site.layer.layout, site.layer.quantizer

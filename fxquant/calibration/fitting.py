@@ -10,7 +10,7 @@ from fxquant.calibration.rounding import Codes, polish, round_in_turn
 from fxquant.errors import CalibrationError
 from fxquant.layers.quantizer import balanced
 from fxquant.layers.weight_quantizer import per_row
-from fxquant.layers.weighted import Site
+from fxquant.layers.weighted import LayerCall
 
 _DAMPING = 0.01
 _CHUNK_ELEMENTS = 1 << 24
@@ -22,14 +22,14 @@ class LayerFit:
     """Sums over samples, for each group: x is a quantized input patch, e what the output lacks."""
 
     def __init__(self) -> None:
-        self.site: Site | None = None
+        self.site: LayerCall | None = None
         self.count = 0
         self.xx: Any = 0
         self.xe: Any = 0
         self.x: Any = 0
         self.e: Any = 0
 
-    def add(self, wanted: Site, given: Site) -> None:
+    def add(self, wanted: LayerCall, given: LayerCall) -> None:
         if wanted.input.shape != given.input.shape or not given.input.numel():
             return  # rounding has changed which boxes a detector keeps
         self.site, layout, exact = given, given.layer.layout, wanted.input
@@ -76,7 +76,7 @@ class LayerFit:
         quantizer.refresh()
 
 
-def _requantize(site: Site, ideal: Tensor, covariance: Tensor) -> Tensor:
+def _requantize(site: LayerCall, ideal: Tensor, covariance: Tensor) -> Tensor:
     """Set the layer's ranges and offsets to come nearest to ``ideal``. Returns what they give."""
     quantizer, (groups, count, _) = site.layer.quantizer, ideal.shape
     number_format, quantizer.offsets = quantizer.format, quantizer.offsets.new_zeros(0)

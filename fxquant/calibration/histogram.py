@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from fxquant.formats import ActivationFormat
 from fxquant.layers import rounding
+from fxquant.spec.formats import ActivationFormat
 
 _BINS = 4096
 _PERCENTILE = 99.99

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fxquant.layers.weighted import Site
+from fxquant.layers.weighted import LayerCall
 
 KINDS = ("linear", "conv1d", "conv2d", "conv3d")
 
 
-def patches_of(x: Tensor, site: Site, rows: Tensor, most: int | None = None) -> Tensor:
+def patches_of(x: Tensor, site: LayerCall, rows: Tensor, most: int | None = None) -> Tensor:
     """What each output position reads, as (groups, positions, columns). ``most`` takes a sample."""
     layout, options, size = site.layer.layout, site.options, rows.shape[2:]
     if layout.kind == "linear":

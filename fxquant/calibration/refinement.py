@@ -11,13 +11,14 @@ from typing import Any
 
 from torch import nn
 
-from fxquant.calibration import batches, patches
+from fxquant.analysis import batches
+from fxquant.analysis.listening import evaluating, listening, undone_on_error
+from fxquant.calibration import patches
 from fxquant.calibration.fitting import LayerFit
-from fxquant.calibration.listening import evaluating, listening, undone_on_error
-from fxquant.control import trainable_store
 from fxquant.errors import NotCalibratedError
-from fxquant.layers.weighted import Layer, Site
-from fxquant.runtime.store import Store
+from fxquant.layers.weighted import Layer, LayerCall
+from fxquant.prepared.control import trainable_store
+from fxquant.prepared.store import Store
 
 _MOST_COLUMNS = 16384  # the covariance of a wider layer would not fit in memory
 
@@ -42,7 +43,7 @@ def refine(
     with undone_on_error(store), evaluating(store):
         calls: dict[Layer, int] = {}
 
-        def count(site: Site) -> None:
+        def count(site: LayerCall) -> None:
             if site.grid is not None and not site.grid.is_calibrated:
                 raise NotCalibratedError(
                     f"{site.grid.name} has seen no data. Run fxquant.calibrate(prepared, loader) "
@@ -69,10 +70,12 @@ def refine(
             fit.apply()
 
 
-def _calls_of(layer: Layer, count: int, store: Store, quantizing: bool, run: Any) -> list[Site]:
+def _calls_of(
+    layer: Layer, count: int, store: Store, quantizing: bool, run: Any
+) -> list[LayerCall]:
     sites = []
 
-    def catch(site: Site) -> None:
+    def catch(site: LayerCall) -> None:
         if site.layer is layer:
             site.input = site.input.clone()
             sites.append(site)

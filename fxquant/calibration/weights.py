@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fxquant.calibration import patches
 from fxquant.layers.weight_quantizer import per_row
-from fxquant.layers.weighted import Site, compute
+from fxquant.layers.weighted import LayerCall, compute
 
 _WIDEST_CLIPPED = 5  # with more bits, clipping a weight costs more than it gains
 _CLIPS = [math.log(0.5 + 0.05 * step) for step in range(31)]
@@ -18,7 +18,7 @@ _MOST_COLUMNS = 600
 _MOST_SAMPLES, _MOST_ELEMENTS = 8192, 1 << 24
 
 
-def tune_clip(site: Site, x: Tensor | None) -> None:
+def tune_clip(site: LayerCall, x: Tensor | None) -> None:
     """Give each row the range with the least error in the output for ``x``, or in the weight."""
     quantizer, rows, factor = site.layer.quantizer, site.rows(), site.factor()
     covariance = None if x is None else _covariance(site, x, rows)
@@ -41,7 +41,7 @@ def tune_clip(site: Site, x: Tensor | None) -> None:
     quantizer.refresh()
 
 
-def _covariance(site: Site, x: Tensor, rows: Tensor) -> Tensor | None:
+def _covariance(site: LayerCall, x: Tensor, rows: Tensor) -> Tensor | None:
     """Of the inputs that each group of rows reads, if there are enough samples to tell."""
     layout, columns = site.layer.layout, rows[0].numel()
     if layout.kind not in patches.KINDS or columns > _MOST_COLUMNS or not x.numel():
@@ -61,10 +61,10 @@ def _covariance(site: Site, x: Tensor, rows: Tensor) -> Tensor | None:
 class MeanError:
     """The mean, for each output channel, of what rounding a weight adds to a layer's output."""
 
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: LayerCall) -> None:
         self.quantizer, self.total, self.count = site.layer.quantizer, torch.zeros(()), 0
 
-    def add(self, site: Site, x: Tensor) -> None:
+    def add(self, site: LayerCall, x: Tensor) -> None:
         layout = site.layer.layout
         error = layout.from_rows(site.fake_rows() - site.rows())
         if layout.kind == "linear" or x.dim() < layout.rank:

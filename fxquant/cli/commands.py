@@ -7,15 +7,16 @@ import sys
 
 from rich.console import Console
 
-from fxquant import targets
 from fxquant.cli.inputs import example_from
 from fxquant.cli.loading import load_model
-from fxquant.config import Config
 from fxquant.errors import Error, ModelError
 from fxquant.match.registry import Library, load_patterns
-from fxquant.prepare import auto_prepare
+from fxquant.preparation.prepare import auto_prepare
 from fxquant.report import Report, catalog, inspect, terminal
-from fxquant.timing import benchmark, profile
+from fxquant.report.timing import benchmark, profile
+from fxquant.spec import targets
+from fxquant.spec.config import Config
+from fxquant.util.terminal import table
 
 
 def run(options: argparse.Namespace) -> int:
@@ -30,7 +31,7 @@ def run(options: argparse.Namespace) -> int:
             if options.json:
                 print(json.dumps([dict(zip(header, row, strict=True)) for row in rows], indent=2))
             else:
-                console.print(terminal.table(header, rows))
+                console.print(table(header, rows))
         return 0
     if (options.profile or options.benchmark) and not options.input:
         raise ModelError(

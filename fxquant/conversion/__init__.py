@@ -5,19 +5,18 @@ import warnings
 import torch
 from torch import fx, nn
 
-from fxquant import recipes
-from fxquant.control import trainable_store
-from fxquant.conversion import baking, readiness
+from fxquant.conversion import baking, readiness, recipes
 from fxquant.conversion.graphs import GraphConverter
 from fxquant.conversion.weights import replace_float_weights
-from fxquant.copying import structural_copy
 from fxquant.errors import FallbackWarning
 from fxquant.layers.integer import FixedQuantizer
 from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.layers.weighted import Layer
-from fxquant.runtime.prepared import root_of, store_of
-from fxquant.runtime.store import Store
+from fxquant.prepared.control import trainable_store
+from fxquant.prepared.root import root_of, store_of
+from fxquant.prepared.store import Store
+from fxquant.util.copying import structural_copy
 
 
 def convert(prepared: nn.Module) -> fx.GraphModule:

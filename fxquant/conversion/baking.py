@@ -3,8 +3,8 @@
 from torch import nn
 from torch.nn.utils import parametrize
 
-from fxquant.runtime.prepared import root_of
-from fxquant.runtime.store import Store
+from fxquant.prepared.root import root_of
+from fxquant.prepared.store import Store
 from fxquant.trace import primitives
 
 

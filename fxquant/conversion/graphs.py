@@ -7,20 +7,20 @@ import torch
 from torch import fx, nn
 
 from fxquant.layers.integer import IntegerLayer
-from fxquant.layers.weighted import Site
+from fxquant.layers.weighted import LayerCall
 from fxquant.normalize.constants import fetch
-from fxquant.runtime.interception import PythonCall
-from fxquant.runtime.program import Program
-from fxquant.runtime.region import Region, Variant
-from fxquant.runtime.sites import SITE_KEYWORDS, site_at
-from fxquant.runtime.store import STORE, Store
+from fxquant.prepared.interception import PythonCall
+from fxquant.prepared.program import Program
+from fxquant.prepared.region import Region, Variant
+from fxquant.prepared.sites import OPERAND_KEYWORDS, layer_call_at
+from fxquant.prepared.store import STORE, Store
 
 
 @dataclass
 class Use:
     """One way in which a graph uses a weight."""
 
-    site: Site
+    site: LayerCall
     layer: IntegerLayer
 
 
@@ -47,8 +47,8 @@ class GraphConverter:
                         "call_module", quantizer, (values[value],)
                     )
                 inputs[value] = restated[value, quantizer]
-            if site := site_at(node, module):
-                options = {k: v for k, v in node.kwargs.items() if k not in SITE_KEYWORDS}
+            if site := layer_call_at(node, module):
+                options = {k: v for k, v in node.kwargs.items() if k not in OPERAND_KEYWORDS}
                 args, options = fx.node.map_arg((node.args[:1], options), inputs.__getitem__)
                 values[node] = graph.create_node(
                     "call_module", self._layer(site), args, options, node.name
@@ -65,7 +65,7 @@ class GraphConverter:
         self._note_reads(graph, module)
         variant.program = Program(graph)
 
-    def _layer(self, site: Site) -> str:
+    def _layer(self, site: LayerCall) -> str:
         def build() -> IntegerLayer:
             self.record(Use(site, layer := IntegerLayer(site)))
             return layer
@@ -103,7 +103,7 @@ class GraphConverter:
 
 def _constant_operands(layer: fx.Node) -> set[fx.Node]:
     found: set[fx.Node] = set()
-    operands = (*layer.args[1:], *map(layer.kwargs.get, SITE_KEYWORDS))
+    operands = (*layer.args[1:], *map(layer.kwargs.get, OPERAND_KEYWORDS))
     pending = [operand for operand in operands if isinstance(operand, fx.Node)]
     while pending:
         if (node := pending.pop()) not in found:

@@ -2,8 +2,8 @@
 
 from fxquant.errors import NotCalibratedError
 from fxquant.layers.quantizer import Quantizer
-from fxquant.runtime.region import Region, Variant
-from fxquant.runtime.store import Store
+from fxquant.prepared.region import Region, Variant
+from fxquant.prepared.store import Store
 
 
 def keep_calibrated_graphs(store: Store) -> list[str]:

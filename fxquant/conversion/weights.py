@@ -7,15 +7,15 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxquant.conversion.graphs import GraphConverter, Use
-from fxquant.copying import Owned
 from fxquant.layers.integer import IntegerLayer
 from fxquant.layers.weight_quantizer import per_row
-from fxquant.layers.weighted import Layer, Site
-from fxquant.runtime.interception import WEIGHT_TAG
-from fxquant.runtime.prepared import root_of
-from fxquant.runtime.store import Store
-from fxquant.runtime.subclassing import Mixin, extend
-from fxquant.runtime.weights import Weight
+from fxquant.layers.weighted import Layer, LayerCall
+from fxquant.prepared.interception import WEIGHT_TAG
+from fxquant.prepared.root import root_of
+from fxquant.prepared.store import Store
+from fxquant.prepared.weights import Weight
+from fxquant.util.copying import Owned
+from fxquant.util.subclassing import Mixin, extend
 
 _TABLE = "_fxquant_weights"
 
@@ -98,7 +98,7 @@ def _convert_direct_use(weight: Weight, store: Store, converter: GraphConverter)
     if tensor is None or not (weight.is_read or (is_assumed and id(tensor) not in converter.uses)):
         return
     layout = weight.layout = weight.layout or weight.default_layout()
-    site = Site(Layer(layout, store.find("weights", weight.name), store.switches), tensor)
+    site = LayerCall(Layer(layout, store.find("weights", weight.name), store.switches), tensor)
     layer = IntegerLayer(site)
     store.provide("direct", weight.name, lambda: layer)
     converter.record(Use(site, layer))

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import nn
 
-from fxquant.backends.capture import ExportOptions, check_example, flat_inputs
 from fxquant.deployment.agreement import check_agreement
+from fxquant.deployment.capture import ExportOptions, check_example, flat_inputs
 from fxquant.deployment.lowered import Lowered
 from fxquant.errors import ExportError, MissingExtraError, ModelError, suggest
-from fxquant.runtime.prepared import root_of, store_of
-from fxquant.values import Arguments, tensors_in
+from fxquant.prepared.root import root_of, store_of
+from fxquant.util.values import Arguments, tensors_in
 
 # By runtime: the back end, and the extra that installs what it needs.
 _BACKENDS = {

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from fxquant.copying import structural_copy
 from fxquant.errors import ExportError
 from fxquant.layers.integer import FixedQuantizer
-from fxquant.runtime.prepared import store_of
-from fxquant.values import Arguments, tensors_in
+from fxquant.prepared.root import store_of
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments, tensors_in
 
 # A sum that lands on a tie may round either way, and in a deep network such flips spread until
 # two correct runs differ by about their rounding noise. So that noise is the measure.

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fxquant.backends.capture import Runner, check_example
-from fxquant.copying import structural_copy
 from fxquant.deployment.agreement import check_agreement
-from fxquant.runtime.prepared import store_of
-from fxquant.values import Arguments, map_tensors, tensors_in
+from fxquant.deployment.capture import Runner, check_example
+from fxquant.prepared.root import store_of
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments, map_tensors, tensors_in
 
 _KEPT_SHAPES = 8
 

@@ -7,13 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.errors import ModelError
-from fxquant.formats import Layout
 from fxquant.layers import rounding
 from fxquant.layers.quantizer import Quantizer, balanced, clamped, covers
 from fxquant.layers.rounding import Clamp, Grid
 from fxquant.layers.state import State
 from fxquant.layers.weight_quantizer import per_row
-from fxquant.layers.weighted import Site, compute, rounded_bias
+from fxquant.layers.weighted import LayerCall, compute, rounded_bias
+from fxquant.spec.formats import Layout
 
 # Under torch.export these two stay whole, for a back end to translate.
 _LIBRARY = torch.library.Library("fxquant", "DEF")
@@ -99,7 +99,7 @@ class IntegerLayer(State):
     rounds_given_bias = True  # unless a back end does
 
     @torch.no_grad()
-    def __init__(self, site: Site) -> None:
+    def __init__(self, site: LayerCall) -> None:
         super().__init__()
         quantizer = site.layer.quantizer
         self.name, self.layout, self.format = quantizer.name, site.layer.layout, quantizer.format

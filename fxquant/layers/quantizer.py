@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning
-from fxquant.formats import ActivationFormat
 from fxquant.layers import rounding
 from fxquant.layers.rounding import Clamp, Grid
 from fxquant.layers.state import State
 from fxquant.layers.switches import Switches
+from fxquant.spec.formats import ActivationFormat
 
 _MOMENTUM = 0.05
 _NARROWEST = 1e-8  # the range of a tensor of zeros

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from fxquant.copying import Owned
+from fxquant.util.copying import Owned
 
 
 @dataclass(eq=False)

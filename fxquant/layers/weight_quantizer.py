@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.formats import WeightFormat
 from fxquant.layers import rounding
 from fxquant.layers.state import State
+from fxquant.spec.formats import WeightFormat
 
 _SMALLEST_SCALE = 1e-12
 # With so few steps, a grid out to the largest weight wastes most of them. In multiples of the RMS:

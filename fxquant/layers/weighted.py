@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxquant.formats import Layout
 from fxquant.layers import norm as batch_norm
 from fxquant.layers.quantizer import Quantizer, balanced
 from fxquant.layers.rounding import StraightThrough, next_power_of_two
 from fxquant.layers.switches import Switches
 from fxquant.layers.weight_quantizer import WeightGrid, WeightQuantizer, per_row
+from fxquant.spec.formats import Layout
 
 _LARGEST_BIAS_CODE = 2.0**30
 
@@ -36,7 +36,7 @@ class Folded(NamedTuple):
 
 
 @dataclass
-class Site:
+class LayerCall:
     """A layer with the operands of one call."""
 
     layer: "Layer"
@@ -146,16 +146,16 @@ class Layer(nn.Module):
         outputs: slice | None = None,
         **options: Any,
     ) -> Tensor:
-        """``outputs`` picks some of the rows. The other arguments are those of a ``Site``."""
+        """``outputs`` picks some of the rows. The other arguments are those of a ``LayerCall``."""
         is_foreign = x.is_floating_point() and x.dtype != weight.dtype
         if is_foreign and not torch.is_autocast_enabled(x.device.type):
             weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-        site = Site(self, weight, bias, norm, grid, balanced, into, options, x)
+        site = LayerCall(self, weight, bias, norm, grid, balanced, into, options, x)
         if self.switches.on_layer is not None:
             self.switches.on_layer(site)
         return self.run(site, self.switches.quantizing, outputs)
 
-    def run(self, site: Site, quantizing: bool, outputs: slice | None = None) -> Tensor:
+    def run(self, site: LayerCall, quantizing: bool, outputs: slice | None = None) -> Tensor:
         x, weight, bias, norm, into = site.input, site.weight, site.bias, site.norm, None
         if quantizing:
             if norm is None or not (
@@ -180,4 +180,4 @@ class Layer(nn.Module):
         )
 
     def fake_weight(self, weight: Tensor) -> Tensor:
-        return self.layout.from_rows(Site(self, weight).fake_rows()).to(weight.dtype)
+        return self.layout.from_rows(LayerCall(self, weight).fake_rows()).to(weight.dtype)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from fxquant import randomness
-from fxquant.copying import structural_copy
 from fxquant.errors import first_line
 from fxquant.match import template
+from fxquant.util import randomness
+from fxquant.util.copying import structural_copy
 
 if TYPE_CHECKING:
     from fxquant.match.patterns import Rewrite

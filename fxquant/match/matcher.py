@@ -10,11 +10,11 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.errors import PatternError, first_line
+from fxquant.ir.op import COMMUTATIVE, data_users, op_of
+from fxquant.ir.value_type import ValueType
 from fxquant.match.patterns import Subgraph
 from fxquant.match.template import Parameter, Step
 from fxquant.normalize.constants import fetch
-from fxquant.normalize.op import COMMUTATIVE, data_users, op_of
-from fxquant.trace.sorts import Sort
 
 Bindings = dict[Any, Any]  # by step or parameter
 _COUNTS = {2: "two", 3: "three"}
@@ -178,4 +178,7 @@ def _is_number(value: Any) -> bool:
 def _fills(parameter: Parameter, value: Any) -> bool:
     if parameter.role == "number":
         return _is_number(value)
-    return isinstance(value, fx.Node) and value.meta["sort"] not in (Sort.NUMBER, Sort.SHAPE)
+    return isinstance(value, fx.Node) and value.meta["sort"] not in (
+        ValueType.NUMBER,
+        ValueType.SHAPE,
+    )

@@ -5,14 +5,14 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.errors import PatternError
+from fxquant.ir.op import NOT_FLOAT, op_of
+from fxquant.ir.value_type import ValueType
 from fxquant.match import template
 from fxquant.match.equivalence import call_replacement, check_equivalent
 from fxquant.match.matcher import Match, captured_layer, find
 from fxquant.match.patterns import Rewrite
 from fxquant.match.registry import Library
 from fxquant.normalize import normalize
-from fxquant.normalize.op import NOT_FLOAT, op_of
-from fxquant.trace.sorts import Sort
 
 _MAX_ROUNDS = 20
 
@@ -92,8 +92,11 @@ def _replace(
             else:
                 copies[step] = graph.node_copy(step, copies.__getitem__)
                 copies[step].meta.update(origin=last.meta["origin"], rewrite=rewrite.name)
-                if last.meta["sort"] is Sort.TENSOR and step.meta["sort"] is Sort.SOMETHING:
-                    copies[step].meta["sort"] = Sort.TENSOR
+                if (
+                    last.meta["sort"] is ValueType.TENSOR
+                    and step.meta["sort"] is ValueType.SOMETHING
+                ):
+                    copies[step].meta["sort"] = ValueType.TENSOR
     result = copies[output.args[0]]
     last.replace_all_uses_with(result)
     for node in reversed(match.nodes):

@@ -11,11 +11,11 @@ from typing import Any, NoReturn
 from torch import Tensor, fx, nn
 
 from fxquant.errors import PatternError
+from fxquant.ir.op import op_of
 from fxquant.normalize import normalize
-from fxquant.normalize.op import op_of
 from fxquant.normalize.spellings import kinds_of_layer, options_of_layer
 from fxquant.trace.recorder import Refusal
-from fxquant.trace.tracer import Knowledge, trace
+from fxquant.trace.tracer import TraceExclusions, trace
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def trace_function(
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
     vars(holder)["forward"] = forward
-    traced = trace(holder, "", Knowledge(leaf_types=(_Captured,)), lambda question: False)
+    traced = trace(holder, "", TraceExclusions(leaf_types=(_Captured,)), lambda question: False)
     if isinstance(traced, Refusal):
         fail(function, f"it {traced.reason}. Write it as plain tensor code.", traced.source)
     normalize(traced.graph, holder)

@@ -3,15 +3,17 @@
 from networkx.utils import UnionFind
 from torch import fx, nn
 
-from fxquant.normalize.op import FRESH, MOVEMENT, data_users, is_metadata, op_of
+from fxquant.ir.op import FRESH, MOVEMENT, data_users, is_metadata, op_of
+from fxquant.ir.value_type import ValueType
 from fxquant.normalize.spellings import describe, out_of_place
 from fxquant.trace import primitives
-from fxquant.trace.sorts import Sort
 
 
 def is_fresh(node: fx.Node) -> bool:
     op = op_of(node)
-    return op.kind in FRESH and node.meta["sort"] is Sort.TENSOR and not (op.inplace or op.opaque)
+    return (
+        op.kind in FRESH and node.meta["sort"] is ValueType.TENSOR and not (op.inplace or op.opaque)
+    )
 
 
 def make_out_of_place(graph: fx.Graph, module: nn.Module) -> None:

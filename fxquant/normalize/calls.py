@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxquant.normalize.op import CONVOLUTIONS, WEIGHTED
+from fxquant.ir.op import CONVOLUTIONS, WEIGHTED
 from fxquant.normalize.spellings import bind_options
 
 _PRODUCTS = ("matmul", "__matmul__", "mm", "bmm")

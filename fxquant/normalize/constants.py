@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from fxquant.normalize.op import WEIGHTED, Op, is_constant, op_of
+from fxquant.ir.guards import has_hooks
+from fxquant.ir.op import WEIGHTED, Op, is_constant, op_of
 from fxquant.trace import bytecode, primitives
 from fxquant.trace.attributes import join
-from fxquant.trace.guards import has_hooks
 
 _RANDOM = re.compile("rand|dropout|bernoulli|normal$|uniform|multinomial|empty|rrelu|gumbel")
 

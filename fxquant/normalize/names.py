@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import fx, nn
 
-from fxquant.copying import Owned
+from fxquant.ir.op import WEIGHTED, is_constant, op_of
 from fxquant.normalize.constants import fetch, shape_of_constant, weight_source
-from fxquant.normalize.op import WEIGHTED, is_constant, op_of
 from fxquant.trace import leaves
 from fxquant.trace.attributes import join
+from fxquant.util.copying import Owned
 
 
 def layer_name(weight_path: str) -> str:

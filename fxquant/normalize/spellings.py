@@ -1,6 +1,5 @@
 """Maps modules, functions, methods and their in-place forms onto ops."""
 
-import functools
 import operator
 import re
 from typing import Any
@@ -9,34 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fxquant.normalize.op import CONVOLUTIONS, FRESH, MOVEMENT, Op
+from fxquant.ir.op import CONVOLUTIONS, Op
+from fxquant.ir.op_names import KIND_BY_NAME
+from fxquant.ir.value_type import ValueType
 from fxquant.trace import leaves, primitives
-from fxquant.trace.sorts import Sort
 
-_SYNONYMS = {
-    "add": ["iadd"],
-    "mul": ["multiply", "imul"],
-    "sub": ["subtract", "isub"],
-    "div": ["truediv", "true_divide", "divide", "itruediv"],
-    "pow": ["power", "ipow"],
-    "cat": ["concat", "concatenate"],
-    "clamp": ["clip"],
-    "matmul": ["mm", "bmm"],
-    "sigmoid": ["special_expit"],
-    "attention": ["scaled_dot_product_attention"],
-    "reshape": ["view", "view_as", "reshape_as", "flatten", "unflatten", "squeeze", "unsqueeze"],
-    "transpose": ["t", "T", "mT", "swapaxes", "swapdims"],
-    "permute": ["movedim", "moveaxis"],
-    "getitem": ["narrow", "select"],
-    "split": ["chunk", "unbind", "tensor_split", "split_with_sizes"],
-    "expand": ["expand_as"],
-    "identity": ["contiguous", "detach"],
-    "dropout": ["dropout1d", "dropout2d", "dropout3d"],
-    "cast": ["to", "type_as", "float", "half", "bfloat16", "double"],
-    "metadata": ["dtype", "device", "is_cuda", "require", "_assert", "is_floating_point"],
-    "interpolate": ["upsample"],
-}
-_KINDS = {spelling: kind for kind, spellings in _SYNONYMS.items() for spelling in spellings}
 _CONV = {"weight": None, "bias": None, "stride": 1, "padding": 0}
 _POOL = {"kernel_size": None, "stride": None, "padding": 0}
 # The options that follow the first argument, in order, with their defaults.
@@ -89,7 +65,7 @@ def describe(node: fx.Node, module: nn.Module) -> Op:
     if node.op == "call_module":
         return _describe_layer(node, module.get_submodule(str(node.target)))
     if isinstance(node.target, primitives.Whole) or node.target is primitives.call:
-        opaque = node.meta["sort"] is not Sort.TENSOR
+        opaque = node.meta["sort"] is not ValueType.TENSOR
         return Op(node.target.__name__, tuple(node.all_input_nodes), opaque=opaque)
     name, args = _spelling(node)
     inplace = (
@@ -98,7 +74,7 @@ def describe(node: fx.Node, module: nn.Module) -> Op:
         or node.kwargs.get("inplace") is True
     )
     name = name.rstrip("_")
-    kind = re.sub(r"(?<=_pool)\dd$", "", _KINDS.get(name, name))
+    kind = re.sub(r"(?<=_pool)\dd$", "", KIND_BY_NAME.get(name, name))
     keywords = {k: v for k, v in node.kwargs.items() if k not in _IGNORED_KEYWORDS}
     if keywords.pop("out", None) is not None:
         return Op(kind, tuple(node.all_input_nodes), opaque=True)
@@ -127,7 +103,7 @@ def _spelling(node: fx.Node) -> tuple[str, tuple[Any, ...]]:
 
 def _describe_layer(node: fx.Node, layer: nn.Module) -> Op:
     inputs = tuple(node.all_input_nodes)
-    if node.meta["sort"] is not Sort.TENSOR:
+    if node.meta["sort"] is not ValueType.TENSOR:
         return Op(type(layer).__name__, inputs, opaque=True)
     return Op("batch_norm" if leaves.is_batch_norm(layer) else type(layer).__name__, inputs)
 
@@ -184,7 +160,7 @@ def _is_global_pool(kind: str, options: dict[str, Any]) -> bool:
 def _indexes_by_tensor(node: fx.Node) -> bool:
     found: list[fx.Node] = []
     fx.node.map_arg(node.args[1], found.append)
-    return any(index.meta["sort"] is not Sort.NUMBER for index in found)
+    return any(index.meta["sort"] is not ValueType.NUMBER for index in found)
 
 
 def passes_gradient_at_limits(node: fx.Node) -> bool:
@@ -223,11 +199,3 @@ def out_of_place(node: fx.Node) -> bool:
     else:
         return False
     return True
-
-
-@functools.cache
-def known_kinds() -> frozenset[str]:
-    """Every kind that a target may name."""
-    functions = {name for name in (*dir(F), *dir(torch.Tensor)) if not name.startswith("_")}
-    spelled_otherwise = {name for name in functions if re.search(r"_pool\dd$|_$", name)}
-    return frozenset(functions - spelled_otherwise - set(_KINDS)) | FRESH | MOVEMENT

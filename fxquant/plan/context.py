@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from torch import fx, nn
 
-from fxquant.config import Precision, Selection
-from fxquant.copying import Owned
+from fxquant.ir.op import MOVEMENT, op_of
 from fxquant.match.registry import Library
-from fxquant.normalize.op import MOVEMENT, op_of
-from fxquant.plan.data import Fact
-from fxquant.targets import OpSupport, Target
+from fxquant.plan.data import ExampleOutput
+from fxquant.spec.config import Precision, Selection
+from fxquant.spec.targets import OpSupport, Target
+from fxquant.util.copying import Owned
 
 
 @dataclass(eq=False)
@@ -17,7 +17,7 @@ class Context(Owned):
     target: Target
     selection: Selection
     library: Library
-    facts: dict[str, Fact] = field(default_factory=dict)  # by op name, from the example
+    facts: dict[str, ExampleOutput] = field(default_factory=dict)  # by op name, from the example
     # Each mode's graph uses the quantizers of those before it, so training reaches them all.
     planned: set[str] = field(default_factory=set)
     available: set[str] | None = None  # once prepared, a model gains no quantizers

@@ -6,13 +6,13 @@ from typing import Literal
 import torch
 from torch import fx
 
-from fxquant.formats import ActivationFormat, Layout, WeightFormat
+from fxquant.spec.formats import ActivationFormat, Layout, WeightFormat
 
 Status = Literal["quantized", "passthrough", "float"]
 
 
 @dataclass(frozen=True)
-class Fact:
+class ExampleOutput:
     """What one op gave on the example."""
 
     shape: tuple[int, ...]

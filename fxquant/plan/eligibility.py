@@ -2,16 +2,9 @@
 
 from torch import fx
 
-from fxquant.normalize.op import (
-    ARITHMETIC,
-    NOT_FLOAT,
-    WEIGHTED,
-    is_constant,
-    is_metadata,
-    op_of,
-)
+from fxquant.ir.op import ARITHMETIC, NOT_FLOAT, WEIGHTED, is_constant, is_metadata, op_of
+from fxquant.ir.value_type import ValueType
 from fxquant.plan.context import Context
-from fxquant.trace.sorts import Sort
 
 
 def is_float(node: fx.Node, context: Context) -> bool:
@@ -40,7 +33,7 @@ def obstacle(node: fx.Node, context: Context) -> str | None:
             return "an operand is a scalar, a parameter or a constant"
         if (
             op.kind == "cat"
-            and op.inputs[0].meta["sort"] is not Sort.TENSOR
+            and op.inputs[0].meta["sort"] is not ValueType.TENSOR
             and len(op.inputs) == 1
         ):
             return "its operands are known only at run time"

@@ -2,11 +2,11 @@
 
 from torch import fx
 
-from fxquant.normalize.op import WEIGHTED, data_users, is_constant, op_of
+from fxquant.ir.op import WEIGHTED, data_users, is_constant, op_of
+from fxquant.ir.value_type import ValueType
 from fxquant.plan.context import Context
 from fxquant.plan.eligibility import is_float
 from fxquant.plan.units import Role, Unit
-from fxquant.trace.sorts import Sort
 
 _CARRIERS = (Role.PASSTHROUGH, Role.UNARY, Role.ARITHMETIC)
 
@@ -56,7 +56,7 @@ class Flow:
         """Its operands are activations, or inputs that a layer takes as well."""
         operands = [value for _, value in unit.inputs()]
         return (
-            unit.main.meta["sort"] is Sort.TENSOR
+            unit.main.meta["sort"] is ValueType.TENSOR
             and any(value in self.activations for value in operands)
             and all(value in self.activations or _feeds_layer(value) for value in operands)
         )

@@ -2,11 +2,11 @@
 
 from torch import fx, nn
 
+from fxquant.ir.op import CONVOLUTIONS, WEIGHTED, data_users, is_constant, op_of
 from fxquant.match.matcher import Match
 from fxquant.match.patterns import Fusion
 from fxquant.normalize.aliasing import written_by
 from fxquant.normalize.constants import fetch
-from fxquant.normalize.op import CONVOLUTIONS, WEIGHTED, data_users, is_constant, op_of
 from fxquant.plan.context import Context
 from fxquant.plan.eligibility import obstacle
 

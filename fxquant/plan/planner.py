@@ -5,16 +5,16 @@ from collections import defaultdict
 
 from torch import fx, nn
 
-from fxquant.formats import ActivationFormat, Layout, WeightFormat
+from fxquant.ir.op import CONVOLUTIONS, MOVEMENT, WEIGHTED, data_users, op_of
 from fxquant.normalize.aliasing import written_by
-from fxquant.normalize.op import CONVOLUTIONS, MOVEMENT, WEIGHTED, data_users, op_of
 from fxquant.normalize.spellings import passes_gradient_at_limits
-from fxquant.plan import balancing, rows, units
+from fxquant.plan import rows, smoothing, units
 from fxquant.plan.context import Context
 from fxquant.plan.data import Edge, LayerPlan, Plan, Status
 from fxquant.plan.flow import Flow
 from fxquant.plan.fusing import clamp_limits
 from fxquant.plan.units import Role, Unit
+from fxquant.spec.formats import ActivationFormat, Layout, WeightFormat
 
 _GATE = ActivationFormat(fixed_range=(0.0, 1.0))
 _NO_QUANTIZER = "this path was not seen at preparation, so it has no quantizer"
@@ -43,7 +43,7 @@ class _Planner:
                 self._dequantize_inputs(node)
             for written in written_by(node):
                 self._forget(written)
-        balancing.mark(self.plan, self.units)
+        smoothing.mark(self.plan, self.units)
         self.context.planned.update(self.plan.quantizers)
         rows.fill(self.plan, self.graph, self.units, self.statuses, self.context)
         return self.plan

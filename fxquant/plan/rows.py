@@ -5,12 +5,12 @@ import math
 import networkx
 from torch import fx
 
-from fxquant.normalize.op import WEIGHTED, op_of
+from fxquant.ir.op import WEIGHTED, op_of
+from fxquant.ir.value_type import ValueType
 from fxquant.plan.context import Context
 from fxquant.plan.data import Plan, Row, Status
 from fxquant.plan.eligibility import is_float
 from fxquant.plan.units import Role, Unit, Units
-from fxquant.trace.sorts import Sort
 
 _BOOKKEEPING = {"rebuild", "unpack", "assign", "getattr"}
 
@@ -40,7 +40,7 @@ def _is_shown(node: fx.Node, context: Context) -> bool:
     op = op_of(node)
     if op.opaque:
         return node.op == "call_module" or op.kind != "call"
-    holds_tensor = node.meta["sort"] in (Sort.TENSOR, Sort.TENSORS) or op.inplace
+    holds_tensor = node.meta["sort"] in (ValueType.TENSOR, ValueType.TENSORS) or op.inplace
     holds_tensor |= node.meta["name"] in context.facts and op.kind != "getitem"
     holds_tensor |= all(value.op == "placeholder" for value in node.all_input_nodes) and (
         op.kind in ("add", "mul", "sub", "div")

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from torch import fx, nn
 
-from fxquant.config import Precision
+from fxquant.ir.op import ARITHMETIC, WEIGHTED, data_users, is_constant, is_metadata, op_of
 from fxquant.match.matcher import find
-from fxquant.normalize.op import ARITHMETIC, WEIGHTED, data_users, is_constant, is_metadata, op_of
 from fxquant.plan.context import Context
 from fxquant.plan.eligibility import obstacle
 from fxquant.plan.fusing import Fusing, main_node
-from fxquant.targets import OpSupport
+from fxquant.spec.config import Precision
+from fxquant.spec.targets import OpSupport
 
 
 class Role(enum.Enum):

@@ -10,16 +10,17 @@ from typing import Any
 
 from torch import nn
 
-from fxquant.config import Config
+from fxquant.analysis.op_rows import collect
 from fxquant.match.patterns import Pattern
 from fxquant.plan.data import Row
-from fxquant.prepare import auto_prepare
+from fxquant.preparation.prepare import auto_prepare
+from fxquant.prepared.root import Root, store_of
 from fxquant.report import page, terminal
-from fxquant.report.collect import collect
 from fxquant.report.exportability import export_problem
 from fxquant.report.summary import summarize
-from fxquant.runtime.prepared import Root, store_of
-from fxquant.targets import Target
+from fxquant.spec.config import Config
+from fxquant.spec.targets import Target
+from fxquant.util.terminal import as_text
 
 SCHEMA = 1
 
@@ -43,7 +44,7 @@ class Report:
         return text
 
     def __str__(self) -> str:
-        return terminal.as_text(terminal.whole(self.summary, self.ops, expand=False))
+        return as_text(terminal.whole(self.summary, self.ops, expand=False))
 
     __repr__ = __str__
 

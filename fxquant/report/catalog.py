@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from fxquant.ir.op import MOVEMENT
 from fxquant.match.registry import Library
-from fxquant.normalize.op import MOVEMENT
-from fxquant.targets import OpSupport, Target
+from fxquant.spec.targets import OpSupport, Target
 
 
 def op_table(targets: Sequence[Target]) -> tuple[list[str], list[list[str]]]:

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from fxquant import randomness
-from fxquant.backends.capture import capture
 from fxquant.calibration import calibrate
 from fxquant.conversion import convert
-from fxquant.copying import structural_copy
+from fxquant.deployment.capture import capture
 from fxquant.errors import Error, FallbackWarning
-from fxquant.values import Arguments
+from fxquant.util import randomness
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments
 
 
 def export_problem(prepared: nn.Module, example_inputs: Any) -> str | None:

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from fxquant.analysis.op_rows import compiler_of
 from fxquant.plan.data import Row
-from fxquant.report.collect import compiler_of
-from fxquant.runtime.prepared import root_of
-from fxquant.runtime.store import STORE, Store
+from fxquant.prepared.root import root_of
+from fxquant.prepared.store import STORE, Store
 
 
 def summarize(
@@ -38,10 +38,10 @@ def summarize(
         "ops": {
             s: sum(row.status == s for row in rows) for s in ("quantized", "passthrough", "float")
         },
-        "macs": sum(row.macs or 0 for row in rows) if compiler.survey else None,
-        "int8_mac_share": _mac_share(rows) if compiler.survey else None,
+        "macs": sum(row.macs or 0 for row in rows) if compiler.example_run else None,
+        "int8_mac_share": _mac_share(rows) if compiler.example_run else None,
         "int8_layer_mac_share": _mac_share([r for r in rows if r.weight])
-        if compiler.survey
+        if compiler.example_run
         else None,
         "weights": sum(row.weight_count for row in weights.values()),
         "int8_weight_share": _share(
@@ -50,7 +50,7 @@ def summarize(
         "fusions": dict(
             Counter(r.pattern for r in rows if r.pattern and r.group in (None, r.name))
         ),
-        "islands": _islands(rows, measured=compiler.survey is not None),
+        "islands": _islands(rows, measured=compiler.example_run is not None),
         "python_forwards": forwards,
         "float_bytes": float_bytes,
         "quantized_bytes": int(float_bytes - saved),

@@ -1,43 +1,20 @@
 """A report as tables. What comes from the model is ``Text``, never markup."""
 
-import io
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from fxquant.plan.data import Row
+from fxquant.util.terminal import plain, table
 
 _STYLES = {"quantized": "green", "passthrough": "cyan", "float": "yellow"}
 _LISTED = 4  # entries of a list that the summary shows
-
-
-def plain(value: Any, style: str = "") -> Text:
-    """Control characters are spelled out, so that a name cannot drive the terminal."""
-    text = "" if value is None else str(value)
-    return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
-    result = Table(box=None, pad_edge=False, show_header=any(header))
-    for title in header:
-        result.add_column(plain(title), overflow="fold")
-    for row in rows:
-        result.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
-    return result
-
-
-def as_text(content: RenderableType) -> str:
-    console = Console(
-        file=(buffer := io.StringIO()), width=240, color_system=None, force_jupyter=False
-    )
-    console.print(content)
-    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
 def whole(summary: dict[str, Any], rows: list[Row], expand: bool) -> RenderableType:

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fxquant.ir.guards import attribute_snapshot, snapshot
+from fxquant.ir.value_type import ValueType
 from fxquant.trace import bytecode, primitives
-from fxquant.trace.guards import attribute_snapshot, snapshot
-from fxquant.trace.proxy import Traced, sort_of
+from fxquant.trace.proxy import Traced, type_of
 from fxquant.trace.recorder import Recorder
-from fxquant.trace.sorts import Sort
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"} | {"forward", "__dict__"}
 _MUTABLE = (list, dict, set, deque)
@@ -60,10 +60,10 @@ class Attributes:
             self.read.setdefault((path, name), attribute_snapshot(module, name))
 
     def set(self, module: nn.Module, path: str, name: str, value: Any) -> None:
-        is_tensor = type(value) is Traced and sort_of(value) is Sort.TENSOR
+        is_tensor = type(value) is Traced and type_of(value) is ValueType.TENSOR
         if not is_tensor or (path, name) in self.read or name in module._parameters:
             self._recorder.refuse(f"keeps state in .{name}")
-        self._recorder.function(primitives.assign, (module, name, value), Sort.SOMETHING)
+        self._recorder.function(primitives.assign, (module, name, value), ValueType.SOMETHING)
         self._assigned[path, name] = value
 
     def check_containers(self, since: int) -> None:
@@ -77,7 +77,9 @@ class Attributes:
 
     def _tensor(self, module: nn.Module, path: str, name: str, value: Tensor) -> Traced:
         if any(primitives.rebuilt_by(hook) == name for hook in module._forward_pre_hooks.values()):
-            return self._recorder.function(primitives.hooked_weight, (module, name), Sort.TENSOR)
+            return self._recorder.function(
+                primitives.hooked_weight, (module, name), ValueType.TENSOR
+            )
         is_registered = name in module._parameters or name in module._buffers
         proxy = self._recorder.attribute(join(path, name), value)
         return proxy if is_registered else Traced(self._recorder, proxy._node)
@@ -96,7 +98,7 @@ class Attributes:
 
     def _items(self, value: Any, proxy: Traced) -> Any:
         if isinstance(value, Tensor):
-            proxy._node.meta["sort"] = Sort.TENSOR
+            proxy._node.meta["sort"] = ValueType.TENSOR
             return proxy
         if type(value) is dict:
             return {key: self._items(item, proxy[key]) for key, item in value.items()}

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from fxquant.copying import structural_copy
+from fxquant.util.copying import structural_copy
 
 _NORM_FORWARDS = (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward)
 _NORM_STATE = ("weight", "bias", "running_mean", "running_var")

@@ -6,11 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
 
 from fxquant.errors import ModelError
+from fxquant.util.torch_private import rebuilt_by
 
 
 def inplace(name: str, target: Any, operand: Any) -> Any:
@@ -64,12 +62,6 @@ def hooked_weight(module: nn.Module, name: str) -> Tensor:
         if name == rebuilt_by(hook):
             hook(module, ())
     return getattr(module, name)
-
-
-def rebuilt_by(hook: Any) -> str | None:
-    if isinstance(hook, BasePruningMethod):
-        return hook._tensor_name
-    return hook.name if isinstance(hook, (SpectralNorm, WeightNorm)) else None
 
 
 class Constant:

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import Tensor, fx
 
+from fxquant.ir.value_type import ValueType
 from fxquant.trace import bytecode, primitives
-from fxquant.trace.sorts import ATTRIBUTE_SORTS, Sort, item_sort, operator_sort, result_sort
+from fxquant.trace.type_inference import ATTRIBUTE_TYPES, item_type, operator_type, result_type
 
 if TYPE_CHECKING:
     from fxquant.trace.recorder import Recorder
@@ -32,42 +33,42 @@ class Traced:
         return NotImplemented  # the recorder, a torch function mode, answers first
 
     def __getattr__(self, name: str) -> Any:
-        sort = sort_of(self)
+        value_type = type_of(self)
         is_tensor_name = hasattr(Tensor, name)
-        if name.startswith("__") or (sort is Sort.TENSOR and not is_tensor_name):
+        if name.startswith("__") or (value_type is ValueType.TENSOR and not is_tensor_name):
             raise AttributeError(name)
         if self._known is not None and name in ("shape", "ndim", "size", "dim", "numel"):
             self._recorder.shapes_read.add(str(self._node.target))
             return getattr(self._known, name)
         if callable(getattr(Tensor, name, None)) and (
-            sort is Sort.TENSOR or name not in _CONTAINER_METHODS
+            value_type is ValueType.TENSOR or name not in _CONTAINER_METHODS
         ):
             return functools.partial(_call_method, self, name)
-        sort = ATTRIBUTE_SORTS.get(name, Sort.UNKNOWN)
-        return self._recorder.function(getattr, (self, name), sort)
+        value_type = ATTRIBUTE_TYPES.get(name, ValueType.UNKNOWN)
+        return self._recorder.function(getattr, (self, name), value_type)
 
     def __setattr__(self, name: str, value: Any) -> None:
         self._recorder.refuse(f"assigns .{name} of a tensor")
 
     def __call__(self, *args: Any, **kwargs: Any) -> "Traced":
-        return self._recorder.function(primitives.call, (self, *args), Sort.UNKNOWN, kwargs)
+        return self._recorder.function(primitives.call, (self, *args), ValueType.UNKNOWN, kwargs)
 
     def __getitem__(self, index: Any) -> "Traced":
-        sort = item_sort(sort_of(self), index)
-        if sort is Sort.UNKNOWN and _indexes_a_tensor(index):
-            sort = Sort.TENSOR
-        return self._recorder.function(operator.getitem, (self, index), sort)
+        value_type = item_type(type_of(self), index)
+        if value_type is ValueType.UNKNOWN and _indexes_a_tensor(index):
+            value_type = ValueType.TENSOR
+        return self._recorder.function(operator.getitem, (self, index), value_type)
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self._recorder.function(operator.setitem, (self, index, value), Sort.SOMETHING)
+        self._recorder.function(operator.setitem, (self, index, value), ValueType.SOMETHING)
 
     def __iter__(self) -> Iterator["Traced"]:
         length = bytecode.unpacked_length(sys._getframe(1))
         if length is None:
             self._recorder.refuse("iterates over a value of unknown length")
         items = self
-        if sort_of(self) is Sort.UNKNOWN:
-            items = self._recorder.function(primitives.unpack, (self,), Sort.UNKNOWN)
+        if type_of(self) is ValueType.UNKNOWN:
+            items = self._recorder.function(primitives.unpack, (self,), ValueType.UNKNOWN)
         return iter([items[index] for index in range(length)])
 
     def __bool__(self) -> bool:
@@ -93,7 +94,7 @@ class Traced:
         return f"Traced({self._node.name})"
 
 
-def sort_of(value: Traced) -> Sort:
+def type_of(value: Traced) -> ValueType:
     return value._node.meta["sort"]
 
 
@@ -102,17 +103,20 @@ def _indexes_a_tensor(index: Any) -> bool:
 
 
 def _call_method(value: Traced, name: str, /, *args: Any, **kwargs: Any) -> Traced:
-    sort = result_sort(name, (value, *args, *kwargs.values()))
-    return value._recorder.record("call_method", name, (value, *args), kwargs, sort)
+    value_type = result_type(name, (value, *args, *kwargs.values()))
+    return value._recorder.record("call_method", name, (value, *args), kwargs, value_type)
 
 
 def _operator(function: Callable[..., Any], *lead: str, reflected: bool = False) -> Any:
     def method(self: Traced, *others: Any) -> Traced:
         operands = (*others, self) if reflected else (self, *others)
-        sort = operator_sort([sort_of(o) for o in operands if type(o) is Traced])
-        if any(isinstance(other, list | tuple) for other in others) and sort is Sort.NUMBER:
-            sort = Sort.SOMETHING
-        return self._recorder.function(function, (*lead, *operands), sort)
+        value_type = operator_type([type_of(o) for o in operands if type(o) is Traced])
+        if (
+            any(isinstance(other, list | tuple) for other in others)
+            and value_type is ValueType.NUMBER
+        ):
+            value_type = ValueType.SOMETHING
+        return self._recorder.function(function, (*lead, *operands), value_type)
 
     return method
 

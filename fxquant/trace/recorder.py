@@ -13,11 +13,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from fxquant.ir.guards import Question
+from fxquant.ir.value_type import ValueType
 from fxquant.trace import bytecode, primitives
 from fxquant.trace.frames import source_of, user_frames
-from fxquant.trace.guards import Question
-from fxquant.trace.proxy import Traced, sort_of
-from fxquant.trace.sorts import Sort, result_sort
+from fxquant.trace.proxy import Traced, type_of
+from fxquant.trace.type_inference import result_type
 
 _LITERALS = (type(None), bool, int, float, complex, str, type(...), torch.dtype, torch.device)
 _TORCH_ENUMS = (torch.memory_format, torch.layout)
@@ -77,19 +78,21 @@ class Recorder(TorchFunctionMode):
             return self.ask(Question(str(value._node.target), "is true"))
         answer = bytecode.only_surviving_answer(frame)
         if answer is None:
-            subject = "a tensor's value" if sort_of(value) is Sort.TENSOR else "a shape or a flag"
+            subject = (
+                "a tensor's value" if type_of(value) is ValueType.TENSOR else "a shape or a flag"
+            )
             self.refuse(f"branches on {subject}")
-        self.function(primitives.require, (value, answer, source_of(frame)), Sort.SOMETHING)
+        self.function(primitives.require, (value, answer, source_of(frame)), ValueType.SOMETHING)
         return answer
 
-    def function(self, target: Any, args: Any, sort: Sort, kwargs: Any = None) -> Traced:
-        return self.record("call_function", target, args, kwargs or {}, sort)
+    def function(self, target: Any, args: Any, value_type: ValueType, kwargs: Any = None) -> Traced:
+        return self.record("call_function", target, args, kwargs or {}, value_type)
 
     def attribute(self, path: str, known: Tensor | None) -> Traced:
-        sort = Sort.SOMETHING if known is None else Sort.TENSOR
-        return Traced(self, self.record("get_attr", path, (), {}, sort)._node, known)
+        value_type = ValueType.SOMETHING if known is None else ValueType.TENSOR
+        return Traced(self, self.record("get_attr", path, (), {}, value_type)._node, known)
 
-    def record(self, op: str, target: Any, args: Any, kwargs: Any, sort: Sort) -> Traced:
+    def record(self, op: str, target: Any, args: Any, kwargs: Any, value_type: ValueType) -> Traced:
         if not torch.is_grad_enabled():
             self.refuse("turns gradients off")
         node = self.graph.create_node(op, target, self.argument(args), self.argument(kwargs))
@@ -101,8 +104,8 @@ class Recorder(TorchFunctionMode):
             source = source_of(frames[0])
         if any(bytecode.catches_exceptions(frame.f_code) for frame in frames):
             self.refuse("catches exceptions")
-        node.meta.update(sort=sort, origin=Origin(self.owner, position, source))
-        if sort is Sort.UNKNOWN:
+        node.meta.update(sort=value_type, origin=Origin(self.owner, position, source))
+        if value_type is ValueType.UNKNOWN:
             self.on_unknown()
         return Traced(self, node)
 
@@ -125,9 +128,9 @@ class Recorder(TorchFunctionMode):
         if isinstance(value, Tensor | nn.Module) and id(value) in self.paths:
             return self.attribute(self.paths[id(value)], value if torch.is_tensor(value) else None)
         if isinstance(value, Tensor):
-            return self.function(primitives.Constant(value), (), Sort.TENSOR)
+            return self.function(primitives.Constant(value), (), ValueType.TENSOR)
         if _is_immutable(value):
-            return self.function(primitives.Constant(value), (), Sort.SOMETHING)
+            return self.function(primitives.Constant(value), (), ValueType.SOMETHING)
         if isinstance(value, tuple):
             parts: tuple[Any, Any] = ({}, list(value))
         elif type(value) in (dict, OrderedDict) or _is_record(value):
@@ -135,7 +138,7 @@ class Recorder(TorchFunctionMode):
             parts = (dict(getattr(value, "__dict__", {})), items)
         else:
             self.refuse(f"passes on an object of type {type(value).__name__}")
-        return self.function(primitives.rebuild, (type(value), *parts), Sort.SOMETHING)
+        return self.function(primitives.rebuild, (type(value), *parts), ValueType.SOMETHING)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -145,15 +148,15 @@ class Recorder(TorchFunctionMode):
             result = func(*args, **kwargs)
             if not _holds_tensor(result):
                 return result
-            sort = Sort.TENSOR if isinstance(result, Tensor) else Sort.TENSORS
-            return self.function(func, args, sort, kwargs)
+            value_type = ValueType.TENSOR if isinstance(result, Tensor) else ValueType.TENSORS
+            return self.function(func, args, value_type, kwargs)
         if name == "__get__":
             return getattr(self._proxy(args[0]), func.__self__.__name__)
         if args and isinstance(args[0], Tensor) and _is_method(func, name):
             return getattr(self._proxy(args[0]), name)(*args[1:], **kwargs)
         if _is_method(func, name):
             return getattr(args[0], name)(*args[1:], **kwargs)
-        return self.function(func, args, result_sort(func, args), kwargs)
+        return self.function(func, args, result_type(func, args), kwargs)
 
     def _proxy(self, value: Any) -> Traced:
         return value if type(value) is Traced else self._object(value)

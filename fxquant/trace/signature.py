@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxquant.trace.guards import Question
+from fxquant.ir.guards import Question
 
 _EXTRAS = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 

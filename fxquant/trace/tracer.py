@@ -13,24 +13,24 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant import randomness
-from fxquant.copying import Owned, structural_copy
 from fxquant.errors import first_line
+from fxquant.ir.guards import Guards, Question, has_hooks, is_class_data
+from fxquant.ir.value_type import ValueType
 from fxquant.trace import leaves, primitives
 from fxquant.trace.attributes import Attributes, join
 from fxquant.trace.frames import Author, author, user_frames
-from fxquant.trace.guards import Guards, Question, has_hooks, is_class_data
 from fxquant.trace.proxy import Traced
 from fxquant.trace.recorder import Recorder, Refusal, Untraceable
 from fxquant.trace.signature import Signature
-from fxquant.trace.sorts import Sort
 from fxquant.trace.watcher import IsNone, Watcher
+from fxquant.util import randomness
+from fxquant.util.copying import Owned, structural_copy
 
 _PATCH_LOCK = threading.RLock()
 
 
 @dataclass
-class Knowledge(Owned):
+class TraceExclusions(Owned):
     """What is not traced through. Tracing adds to it. Paths are from the root model."""
 
     python: dict[str, Refusal] = field(default_factory=dict)
@@ -51,7 +51,7 @@ class Trace:
 def trace(
     module: nn.Module,
     path: str,
-    knowledge: Knowledge,
+    exclusions: TraceExclusions,
     ask: Callable[[Question], bool],
     guarded: nn.Module | None = None,
 ) -> Trace | Refusal:
@@ -60,9 +60,9 @@ def trace(
     The guards watch ``guarded``, if ``module`` is only a copy of it in another mode.
     """
     none_arguments: set[str] = set()
-    while path not in knowledge.python:
-        known = knowledge.count()
-        attempt = _Attempt(module, path, knowledge, ask)
+    while path not in exclusions.python:
+        known = exclusions.count()
+        attempt = _Attempt(module, path, exclusions, ask)
         try:
             with torch.enable_grad():
                 attempt.run(none_arguments)
@@ -71,16 +71,20 @@ def trace(
             none_arguments |= {q.parameter for q in answers if q.test == "is None" and answers[q]}
             continue
         # A forward that failed has left half its nodes behind.
-        if known == knowledge.count():
+        if known == exclusions.count():
             return attempt.result(module if guarded is None else guarded)
-    return knowledge.python[path]
+    return exclusions.python[path]
 
 
 class _Attempt:
     def __init__(
-        self, module: nn.Module, path: str, knowledge: Knowledge, ask: Callable[[Question], bool]
+        self,
+        module: nn.Module,
+        path: str,
+        exclusions: TraceExclusions,
+        ask: Callable[[Question], bool],
     ) -> None:
-        self.path, self.knowledge = path, knowledge
+        self.path, self.exclusions = path, exclusions
         self.root = structural_copy(module, bare=True)
         self.recorder = Recorder(ask)
         self.attributes = Attributes(self.recorder)
@@ -90,7 +94,7 @@ class _Attempt:
         self.tensor_ops: set[int] = set()
         for name, inner in self.root.named_modules():
             self.recorder.paths[id(inner)] = name
-            if isinstance(inner, knowledge.leaf_types) or leaves.is_tensor_op(inner):
+            if isinstance(inner, exclusions.leaf_types) or leaves.is_tensor_op(inner):
                 self.tensor_ops.add(id(inner))
         for name, tensor in (*self.root.named_parameters(), *self.root.named_buffers()):
             self.recorder.paths[id(tensor)] = name
@@ -101,7 +105,7 @@ class _Attempt:
         recorder.flags, recorder.entry_frame = signature.flags, sys._getframe()
         values: list[Any] = []
         for name in signature.names:
-            proxy = recorder.record("placeholder", name, (), {}, Sort.UNKNOWN)
+            proxy = recorder.record("placeholder", name, (), {}, ValueType.UNKNOWN)
             if name in none_arguments:
                 recorder.ask(Question(name, "is None"))
             values.append(None if name in none_arguments else proxy)
@@ -109,16 +113,16 @@ class _Attempt:
 
         def whole_forward() -> None:
             output = forward(*values[: signature.positional], **keywords)
-            recorder.record("output", "output", (output,), {}, Sort.SOMETHING)
+            recorder.record("output", "output", (output,), {}, ValueType.SOMETHING)
 
         with _PATCH_LOCK, randomness.kept(), self._patched_modules(), recorder, self.watcher:
-            for function in self.knowledge.leaf_functions:
+            for function in self.exclusions.leaf_functions:
                 if getattr(function, "__globals__", {}).get(function.__name__) is function:
                     whole = self._wrap_function(function, False)
                     self.watcher.shadow(function.__globals__, function.__name__, whole)
             outcome = self._follow("", whole_forward)
         if isinstance(outcome, Refusal):
-            self.knowledge.python[self.path] = outcome
+            self.exclusions.python[self.path] = outcome
 
     def result(self, live: nn.Module) -> Trace:
         modules = dict(live.named_modules())
@@ -167,19 +171,19 @@ class _Attempt:
             return module.forward(*args, **kwargs)
         if id(module) in self.tensor_ops and not has_hooks(module):
             self.entered.add(path)
-            return recorder.record("call_module", path, args, kwargs, Sort.TENSOR)
+            return recorder.record("call_module", path, args, kwargs, ValueType.TENSOR)
         full_path = join(self.path, path)
         is_opaque = has_hooks(module) or isinstance(module, torch.jit.ScriptModule)
-        if not is_opaque and full_path not in self.knowledge.python:
+        if not is_opaque and full_path not in self.exclusions.python:
             outcome = self._follow(path, lambda: module.forward(*args, **kwargs))
             if not isinstance(outcome, Refusal):
                 return outcome
-            self.knowledge.python[full_path] = outcome
+            self.exclusions.python[full_path] = outcome
         if type(module).__call__ is not nn.Module.__call__:
             recorder.refuse(f"calls {full_path}, which overrides __call__")
         self._check_not_shared(args, kwargs, full_path)
         self.attributes.note_python_call(module)
-        return recorder.record("call_module", path, args, kwargs, Sort.UNKNOWN)
+        return recorder.record("call_module", path, args, kwargs, ValueType.UNKNOWN)
 
     def _check_not_shared(self, args: Any, kwargs: Any, callee: str) -> None:
         """A graph builds lists and dicts anew, so it would miss what the callee does to them."""
@@ -192,19 +196,19 @@ class _Attempt:
 
     def _wrap_function(self, function: Any, is_wrapped: bool) -> Any:
         """A function behind ``torch.fx.wrap`` is traced through, or else kept whole."""
-        is_leaf = any(function is leaf for leaf in self.knowledge.leaf_functions)
+        is_leaf = any(function is leaf for leaf in self.exclusions.leaf_functions)
         if not (is_leaf or is_wrapped) or not isinstance(function, types.FunctionType):
             return function
         name = f"{function.__module__}.{function.__qualname__}"
 
         def shadow(*args: Any, **kwargs: Any) -> Any:
-            if not is_leaf and name not in self.knowledge.whole_functions:
+            if not is_leaf and name not in self.exclusions.whole_functions:
                 outcome = self._follow(self.recorder.owner, lambda: function(*args, **kwargs))
                 if not isinstance(outcome, Refusal):
                     return outcome
-                self.knowledge.whole_functions.add(name)
-            sort = Sort.TENSOR if is_leaf else Sort.UNKNOWN
-            return self.recorder.function(primitives.Whole(function), args, sort, kwargs)
+                self.exclusions.whole_functions.add(name)
+            value_type = ValueType.TENSOR if is_leaf else ValueType.UNKNOWN
+            return self.recorder.function(primitives.Whole(function), args, value_type, kwargs)
 
         return shadow
 

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
 from torch.fx import _symbolic_trace
 
+from fxquant.ir.guards import GlobalSetting, Question, is_setting
+from fxquant.ir.value_type import ValueType
 from fxquant.trace import bytecode
 from fxquant.trace.frames import Author, author, user_frames
-from fxquant.trace.guards import GlobalSetting, Question, is_setting
-from fxquant.trace.proxy import Traced, sort_of
+from fxquant.trace.proxy import Traced, type_of
 from fxquant.trace.recorder import Recorder
-from fxquant.trace.sorts import Sort
 
 # Torch code whose effect a graph would lose, by file and function.
 _LOST_EFFECTS = {
@@ -122,10 +122,10 @@ class Watcher:
 
     def _check_identity(self, value: Any, test: bytecode.IdentityTest) -> None:
         if not test.is_plain_none_test:
-            if any(sort_of(v) is Sort.UNKNOWN or v is value for v in _proxies_in(value)):
+            if any(type_of(v) is ValueType.UNKNOWN or v is value for v in _proxies_in(value)):
                 self._recorder.refuse("tests the identity or type of a run-time value")
             return
-        is_unknown = type(value) is Traced and sort_of(value) is Sort.UNKNOWN
+        is_unknown = type(value) is Traced and type_of(value) is ValueType.UNKNOWN
         if is_unknown and self._ask_of_argument(value, "is None"):
             raise IsNone
 
@@ -179,28 +179,30 @@ class Watcher:
                 return function(*args, **kwargs)
             if function is len and proxies[0]._known is not None:
                 return proxies[0].shape[0]
-            is_number = function not in (min, max) or {*map(sort_of, proxies)} == {Sort.NUMBER}
-            sort = Sort.NUMBER if is_number else Sort.SOMETHING
-            return self._recorder.function(function, args, sort, kwargs)
+            is_number = function not in (min, max) or {*map(type_of, proxies)} == {ValueType.NUMBER}
+            value_type = ValueType.NUMBER if is_number else ValueType.SOMETHING
+            return self._recorder.function(function, args, value_type, kwargs)
 
         return shadow
 
     def _isinstance(self, value: Any, classes: Any) -> bool:
         if type(value) is not Traced:
             return isinstance(value, classes)
-        sort = sort_of(value)
-        if sort is Sort.TENSOR:
+        value_type = type_of(value)
+        if value_type is ValueType.TENSOR:
             return isinstance(_SAMPLE_TENSOR if value._known is None else value._known, classes)
-        if sort is Sort.SHAPE:
+        if value_type is ValueType.SHAPE:
             return issubclass(torch.Size, classes)
-        if sort is Sort.NUMBER and issubclass(int, classes) == issubclass(float, classes):
+        if value_type is ValueType.NUMBER and issubclass(int, classes) == issubclass(
+            float, classes
+        ):
             return issubclass(int, classes)
         return self._ask_of_argument(value, "is instance", classes)
 
     def _hasattr(self, value: Any, name: str) -> bool:
         if type(value) is not Traced:
             return hasattr(value, name)
-        if sort_of(value) is not Sort.TENSOR or not hasattr(Tensor, name):
+        if type_of(value) is not ValueType.TENSOR or not hasattr(Tensor, name):
             self._recorder.refuse(f"asks whether a run-time value has .{name}")
         return True
 

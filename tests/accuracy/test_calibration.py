@@ -5,7 +5,7 @@ from torch import nn
 
 import fxquant
 from fxquant.calibration.histogram import Histogram
-from fxquant.formats import ActivationFormat
+from fxquant.spec.formats import ActivationFormat
 
 
 @torch.no_grad()

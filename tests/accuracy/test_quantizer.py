@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from fxquant.formats import ActivationFormat
 from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.switches import Switches
+from fxquant.spec.formats import ActivationFormat
 
 
 def quantizer(low, high, **options):

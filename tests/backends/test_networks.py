@@ -6,7 +6,7 @@ from support import zoo
 from support.checks import calibrated, sqnr
 
 import fxquant
-from fxquant.values import tensors_in
+from fxquant.util.values import tensors_in
 
 
 def joined(value):

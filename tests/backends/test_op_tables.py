@@ -9,7 +9,7 @@ from support.checks import Net, calibrated, rows, run_onnx
 from torch import nn
 
 import fxquant
-from fxquant import targets
+from fxquant.spec import targets
 
 WIDTH = 8
 FUNCTIONS = {

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fxquant
-from fxquant.values import tensors_in
+from fxquant.util.values import tensors_in
 
 
 def sqnr(wanted, got):

@@ -9,7 +9,7 @@ from support.checks import Small, calibrated, images, sqnr, step
 from torch import nn
 
 import fxquant
-from fxquant.runtime import header
+from fxquant.prepared import header
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 

@@ -9,7 +9,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from fxquant.timing.clock import race
+from fxquant.report.timing.clock import race
 
 
 class Outcome(NamedTuple):

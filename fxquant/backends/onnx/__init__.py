@@ -9,13 +9,13 @@ import onnxscript.optimizer
 import torch
 from torch import nn
 
-from fxquant.backends import capture
-from fxquant.backends.capture import ExportOptions, Runner
 from fxquant.backends.onnx import kernels, layers, movement, session, translation
-from fxquant.copying import structural_copy
+from fxquant.deployment import capture
+from fxquant.deployment.capture import ExportOptions, Runner
 from fxquant.errors import ExportError, first_line
-from fxquant.runtime.prepared import store_of
-from fxquant.values import Arguments
+from fxquant.prepared.root import store_of
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments
 
 _LARGEST_SINGLE_FILE = 2**31 - 2**27  # protobuf's limit, less room for the graph
 

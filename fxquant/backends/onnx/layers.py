@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fxquant.layers.integer import IntegerLayer
 from fxquant.layers.weighted import compute
-from fxquant.runtime.prepared import store_of
+from fxquant.prepared.root import store_of
 
 
 def respell(model: nn.Module) -> None:

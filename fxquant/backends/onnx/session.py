@@ -13,7 +13,7 @@ from torch import Tensor
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 import onnxruntime
 
-from fxquant.backends.capture import Runner
+from fxquant.deployment.capture import Runner
 from fxquant.errors import ExportError, first_line
 
 _PROBE = """

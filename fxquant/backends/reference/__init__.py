@@ -6,11 +6,11 @@ from pathlib import Path
 import safetensors.torch
 from torch import nn
 
-from fxquant.backends import capture
-from fxquant.backends.capture import ExportOptions, Runner
 from fxquant.backends.reference.builder import build
 from fxquant.backends.reference.interpreter import Interpreter
-from fxquant.values import Arguments
+from fxquant.deployment import capture
+from fxquant.deployment.capture import ExportOptions, Runner
+from fxquant.util.values import Arguments
 
 
 def write(model: nn.Module, path: Path, example: Arguments, options: ExportOptions) -> Runner:

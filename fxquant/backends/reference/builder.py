@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.backends import capture
 from fxquant.backends.reference import kernels
 from fxquant.backends.reference.document import Document, Grid, Value
 from fxquant.backends.reference.encoding import encode
-from fxquant.copying import structural_copy
+from fxquant.deployment import capture
 from fxquant.errors import ExportError
 from fxquant.layers.integer import IntegerLayer
-from fxquant.runtime.prepared import store_of
-from fxquant.values import Arguments
+from fxquant.prepared.root import store_of
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments
 
 _REQUANTIZE = torch.ops.fxquant.requantize.default
 _DEQUANTIZE = torch.ops.fxquant.dequantize.default

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fxquant.errors import OverflowWarning
 from fxquant.layers.rounding import round_
-from fxquant.targets import Target
+from fxquant.spec.targets import Target
 
 FORMAT_VERSION = 1
 

@@ -12,10 +12,10 @@ from torch import Tensor
 from fxquant.backends.reference import arithmetic
 from fxquant.backends.reference.encoding import decode
 from fxquant.errors import ExportError
-from fxquant.formats import Layout
 from fxquant.layers.rounding import round_
 from fxquant.layers.weight_quantizer import per_row
 from fxquant.layers.weighted import compute
+from fxquant.spec.formats import Layout
 
 Node = dict[str, Any]
 

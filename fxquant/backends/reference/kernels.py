@@ -11,11 +11,11 @@ from torch import Tensor, fx
 from fxquant.backends.reference import arithmetic
 from fxquant.backends.reference.document import Document, Grid, Value
 from fxquant.errors import OverflowWarning
+from fxquant.ir.op import CONVOLUTIONS
 from fxquant.layers.integer import IntegerLayer
 from fxquant.layers.rounding import round_
 from fxquant.layers.weight_quantizer import per_row
 from fxquant.layers.weighted import bias_step
-from fxquant.normalize.op import CONVOLUTIONS
 from fxquant.normalize.spellings import bind_options
 
 _BY_TABLE = {

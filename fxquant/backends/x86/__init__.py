@@ -5,16 +5,16 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from fxquant.backends.capture import ExportOptions
 from fxquant.backends.x86.graphs import lower_graph
 from fxquant.backends.x86.kernels import DirectLayer, can_run
-from fxquant.copying import structural_copy
+from fxquant.deployment.capture import ExportOptions
 from fxquant.errors import ExportError
-from fxquant.runtime import header
-from fxquant.runtime.prepared import store_of
-from fxquant.runtime.program import Program
-from fxquant.trace.guards import Guards
-from fxquant.values import Arguments
+from fxquant.ir.guards import Guards
+from fxquant.prepared import header
+from fxquant.prepared.program import Program
+from fxquant.prepared.root import store_of
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments
 
 
 def write(model: nn.Module, path: Path, example: Arguments, options: ExportOptions) -> None:

@@ -1,0 +1,1 @@
+"""Measures a prepared model: its ops, its size and its accuracy against float."""

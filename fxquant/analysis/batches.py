@@ -1,0 +1,106 @@
+"""Feeds a model from a loader as it is, and shows progress on a terminal."""
+
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+from rich.console import Console
+from rich.progress import track
+from torch import Tensor, nn
+
+from fxquant.errors import CalibrationError, Error, first_line
+from fxquant.prepared.root import root_of, store_of
+from fxquant.util.values import map_tensors
+
+Forward = Callable[[Any, Any], Any]
+_LABEL_KEYS = {"label", "labels", "target", "targets", "y", "index", "id"}
+
+
+def limited(loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
+    if isinstance(loader, Tensor | Mapping) or not isinstance(loader, Iterable | Sized):
+        raise CalibrationError(
+            f"The loader is a {type(loader).__name__}. Give a DataLoader or a list of batches: "
+            "[batch]."
+        )
+    return itertools.islice(loader, limit)
+
+
+def refuse_iterator(loader: Iterable[Any], caller: str) -> None:
+    if isinstance(loader, Iterator):
+        raise CalibrationError(
+            f"{caller}() reads the data many times, so an iterator will not do. Give a DataLoader "
+            "or a list."
+        )
+
+
+def with_progress(
+    items: Iterable[Any], description: str, total: int | None = None
+) -> Iterable[Any]:
+    console = Console(stderr=True)
+    return track(
+        items, description, total, console=console, transient=True, disable=not console.is_terminal
+    )
+
+
+def feed_all(
+    model: nn.Module,
+    loader: Iterable[Any],
+    forward: Forward | None,
+    description: str,
+    limit: int | None,
+) -> None:
+    for index, batch in numbered(loader, description, limit):
+        feed(model, batch, forward, index)
+
+
+def numbered(
+    loader: Iterable[Any], description: str, limit: int | None
+) -> Iterator[tuple[int, Any]]:
+    batches, index = limited(loader, limit), None
+    total = min(filter(None, (operator.length_hint(loader), limit)), default=None)
+    for index, batch in enumerate(with_progress(batches, description, total)):
+        yield index, batch
+    if index is None:
+        raise CalibrationError(
+            "The loader gave no batches, so nothing was changed. Is it empty, or a used-up "
+            "iterator?"
+        )
+
+
+def feed(model: nn.Module, batch: Any, forward: Forward | None, index: int) -> Any:
+    if forward is not None:
+        return forward(model, batch)
+    root = root_of(store_of(model, "calibrate"))
+    device = next(itertools.chain(root.parameters(), root.buffers())).device
+    args, kwargs = map_tensors(_arguments(root, batch), lambda tensor: tensor.to(device))
+    try:
+        return model(*args, **kwargs)
+    except Error:
+        raise
+    except Exception as error:
+        raise CalibrationError(
+            f"The model rejects batch {index} ({first_line(error)}). If a batch needs unpacking, "
+            "say how: forward=lambda model, batch: model(batch[...])."
+        ) from error
+
+
+def _arguments(root: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    signature = vars(root)["forward"].__signature__
+    named = [
+        p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    if isinstance(batch, list | tuple):
+        required = sum(parameter.default is parameter.empty for parameter in named)
+        if required > 1 or not isinstance(batch[0], Mapping):
+            return tuple(batch[: max(required, 1)]), {}
+        batch = batch[0]
+    if not isinstance(batch, Mapping):
+        return (batch,), {}
+    data = {key: value for key, value in batch.items() if str(key).lower() not in _LABEL_KEYS}
+    needed = {p.name for p in named if p.default is p.empty or p.name in data}
+    if needed and needed <= set(batch):
+        return (), {name: batch[name] for name in needed}
+    tensors = [value for value in data.values() if isinstance(value, Tensor)]
+    takes_mapping = bool(named) and "dict" in str(named[0].annotation).lower()
+    return (tensors[0] if len(tensors) == 1 and not takes_mapping else batch,), {}

@@ -1,1 +1,0 @@
-"""Tools for finding the layers that cost accuracy."""

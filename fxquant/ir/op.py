@@ -1,0 +1,61 @@
+"""The vocabulary that every later stage speaks."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import fx
+
+from fxquant.ir.value_type import ValueType
+
+CONVOLUTIONS = frozenset(f"conv{t}{rank}d" for t in ("", "_transpose") for rank in (1, 2, 3))
+WEIGHTED = CONVOLUTIONS | {"linear", "embedding"}
+ARITHMETIC = frozenset({"add", "mul", "cat"})
+COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum"})
+# These only rearrange or drop elements. Dropout counts, as it is gone at inference.
+MOVEMENT = frozenset(
+    {"reshape", "transpose", "permute", "getitem", "split", "expand", "identity", "dropout"}
+)
+NOT_FLOAT = frozenset(
+    {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "invert", "any", "all"}
+    | {"argmax", "argmin", "argsort", "nonzero", "isnan", "isinf", "isfinite"}
+    | {"long", "int", "bool"}
+)
+# These return a tensor that shares memory with nothing else.
+FRESH = WEIGHTED | frozenset(
+    {"add", "mul", "cat", "sub", "div", "neg", "pow", "matmul", "addmm", "stack", "clone"}
+    | {"relu", "clamp", "leaky_relu", "prelu", "elu", "gelu", "silu", "mish", "softplus", "tanh"}
+    | {"sigmoid", "hardsigmoid", "hardswish", "softmax", "log_softmax", "exp", "sum", "mean"}
+    | {"batch_norm", "layer_norm", "group_norm", "rms_norm", "interpolate", "pad"}
+    | {"max_pool", "avg_pool", "global_avg_pool", "adaptive_avg_pool", "attention"}
+    | {"zeros", "ones", "zeros_like", "ones_like", "empty", "new_empty", "new_zeros", "rand"}
+)
+
+
+@dataclass(frozen=True)
+class Op:
+    kind: str
+    inputs: tuple[Any, ...] = ()  # the data operands: nodes or numbers
+    options: dict[str, Any] = field(default_factory=dict)
+    inplace: bool = False  # it writes to its first input
+    opaque: bool = False  # Python, which may do anything to its arguments
+
+
+def op_of(node: fx.Node) -> Op:
+    return node.meta["op"]
+
+
+def is_metadata(node: fx.Node) -> bool:
+    """A size, a dtype or a check: it holds no tensor."""
+    return (
+        node.meta["sort"] in (ValueType.NUMBER, ValueType.SHAPE) or op_of(node).kind == "metadata"
+    )
+
+
+def is_constant(value: Any) -> bool:
+    """The same on every call, as long as the parameters are."""
+    return not isinstance(value, fx.Node) or value.meta["constant"]
+
+
+def data_users(node: fx.Node) -> list[fx.Node]:
+    """The users that look at the values, and not merely at the shape."""
+    return [user for user in node.users if not is_metadata(user)]

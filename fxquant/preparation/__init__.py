@@ -1,0 +1,1 @@
+"""Drives the stages, from a model to a prepared model."""

@@ -1,0 +1,155 @@
+"""Runs the example through a throwaway copy, to learn shapes, dtypes and who calls whom."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx.immutable_collections import immutable_dict, immutable_list
+from torch.overrides import TorchFunctionMode
+
+from fxquant.ir.guards import Guards
+from fxquant.ir.op import op_of
+from fxquant.normalize.calls import count_macs, weighted_call
+from fxquant.normalize.constants import fetch
+from fxquant.normalize.names import NameBook
+from fxquant.plan.context import Context
+from fxquant.plan.data import ExampleOutput
+from fxquant.preparation import assembly
+from fxquant.preparation.compiler import Compiler
+from fxquant.prepared.interception import PythonCall
+from fxquant.prepared.program import Program
+from fxquant.prepared.region import Region, Variant
+from fxquant.spec.formats import Layout
+from fxquant.trace import primitives
+from fxquant.trace.tracer import TraceExclusions
+from fxquant.util import randomness
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments
+
+
+@dataclass
+class ExampleRun:
+    called: list[str] = field(default_factory=list)  # the regions that ran
+    ran_python: set[str] = field(default_factory=set)
+    direct_weights: dict[str, Layout | None] = field(default_factory=dict)  # read by Python code
+    weight_macs: Counter[str] = field(default_factory=Counter)  # in Python code, by weight
+    other_macs: Counter[str] = field(default_factory=Counter)  # by op or Python forward
+
+
+def run_example(
+    model: nn.Module,
+    example: Arguments,
+    context: Context,
+    exclusions: TraceExclusions,
+    names: NameBook,
+) -> ExampleRun:
+    """Also fills ``context.facts``."""
+    sandbox = structural_copy(model, clone=True)
+    sandbox.eval()
+    compiler = assembly.attach(sandbox, _InterpretingCompiler, context, exclusions, names)
+    assert isinstance(compiler, _InterpretingCompiler)
+    store, example_run = compiler.store, ExampleRun()
+    store.switches.quantizing = False
+    paths = {w.tensor().data_ptr(): path for path, w in reversed(store.weights.items())}  # type: ignore[union-attr]
+    compiler.counter = _MacCounter(example_run, paths)
+    for region in store.regions.values():
+        region.__class__ = _CountedRegion
+    with randomness.kept(), torch.no_grad(), compiler.counter:
+        example.feed(sandbox)
+    example_run.called = [path for path, region in store.regions.items() if region.has_run]
+    example_run.ran_python = {path for path, region in store.regions.items() if region.ran_python}
+    example_run.direct_weights = {path: w.layout for path, w in store.weights.items() if w.is_read}
+    return example_run
+
+
+class _MacCounter(TorchFunctionMode):
+    def __init__(self, example_run: ExampleRun, weight_paths: dict[int, str]) -> None:
+        super().__init__()
+        self.example_run, self.weight_paths = example_run, weight_paths
+        self.running: list[tuple[str, bool]] = [("", True)]  # names, and whether each is Python
+
+    @contextlib.contextmanager
+    def charging(self, name: str, is_python: bool) -> Iterator[None]:
+        self.running.append((name, is_python))
+        try:
+            yield
+        finally:
+            self.running.pop()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if macs := count_macs(func, args, kwargs or {}, result):
+            name, is_python = self.running[-1]
+            call = weighted_call(func, args, kwargs or {}) if is_python else None
+            start = call.weight.untyped_storage().data_ptr() if call else 0
+            if start in self.weight_paths:
+                self.example_run.weight_macs[self.weight_paths[start]] += macs
+            else:
+                self.example_run.other_macs[name] += macs
+        return result
+
+
+class _InterpretingCompiler(Compiler):
+    """Leaves graphs as they were traced, and interprets them."""
+
+    counter: _MacCounter
+
+    def variant_of(self, graph: fx.Graph, module: nn.Module, guards: Guards) -> Variant:
+        return Variant(guards, _Interpreted(graph, self))
+
+
+class _CountedRegion(Region):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        assert isinstance(self.builder, _InterpretingCompiler)
+        with self.builder.counter.charging(self.path, is_python=True):
+            return super().__call__(*args, **kwargs)
+
+
+class _Interpreted(Program):
+    def __init__(self, graph: fx.Graph, compiler: _InterpretingCompiler) -> None:
+        self.graph, self.compiler = graph, compiler
+        self.run = self._interpret
+
+    def _interpret(self, module: nn.Module, *arguments: Any) -> Any:
+        return _Interpreter(module, self.graph, self.compiler).run(*arguments)
+
+
+class _Interpreter(fx.Interpreter):
+    def __init__(self, module: nn.Module, graph: fx.Graph, compiler: _InterpretingCompiler) -> None:
+        super().__init__(module, graph=graph)
+        self.compiler, self.extra_traceback = compiler, False
+
+    def fetch_attr(self, target: str) -> Any:
+        return fetch(self.module, target)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(target, primitives.Whole):
+            target = PythonCall(self.compiler.store, target.function)
+        return target(*args, **kwargs)
+
+    def fetch_args_kwargs_from_env(self, node: fx.Node) -> Any:
+        return _thawed(super().fetch_args_kwargs_from_env(node))
+
+    def run_node(self, node: fx.Node) -> Any:
+        name, counter = node.meta["name"], self.compiler.counter
+        with counter.charging(name, op_of(node).opaque):
+            result = super().run_node(node)
+        if isinstance(result, Tensor):
+            macs = counter.example_run.other_macs[name]
+            self.compiler.context.facts[name] = ExampleOutput(
+                tuple(result.shape), result.dtype, macs
+            )
+        return result
+
+
+def _thawed(value: Any) -> Any:
+    """FX holds lists and dicts as immutable ones, and generated code makes ordinary ones."""
+    if isinstance(value, immutable_list) or type(value) is tuple:
+        return (tuple if type(value) is tuple else list)(map(_thawed, value))
+    if isinstance(value, immutable_dict):
+        return {key: _thawed(item) for key, item in value.items()}
+    return value

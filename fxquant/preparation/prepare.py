@@ -1,0 +1,233 @@
+"""``auto_prepare``: from an unedited model to one that is ready for QAT."""
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from fxquant.errors import ConfigError, Error, ModelError, PatternWarning, first_line
+from fxquant.match.patterns import Pattern
+from fxquant.match.registry import Library
+from fxquant.normalize.names import NameBook
+from fxquant.plan.context import Context
+from fxquant.plan.data import ExampleOutput
+from fxquant.preparation import assembly, wrappers
+from fxquant.preparation.compiler import Compiler
+from fxquant.preparation.example_run import ExampleRun, run_example
+from fxquant.preparation.verification import Verifier
+from fxquant.prepared.root import Root
+from fxquant.prepared.store import STORE
+from fxquant.spec import targets
+from fxquant.spec.config import Config, Selection
+from fxquant.spec.targets import Target
+from fxquant.trace.attributes import join
+from fxquant.trace.frames import source_of, user_frames
+from fxquant.trace.recorder import Refusal
+from fxquant.trace.tracer import TraceExclusions
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments
+
+_MAX_FAULTS = 16
+
+
+def auto_prepare(
+    model: nn.Module,
+    example_inputs: Any = None,
+    target: str | os.PathLike[str] | Target = "onnxruntime",
+    config: Config | str | os.PathLike[str] | None = None,
+    patterns: Iterable[Pattern] = (),
+    copy: bool = False,
+    *,
+    inplace: bool = False,
+) -> fx.GraphModule:
+    """Return a model that simulates ``target``'s integers, ready to calibrate or train.
+
+    ``model`` is not changed. The result shares its parameters and buffers, unless ``copy``.
+    With ``example_inputs``, it is checked against ``model`` with quantization off.
+    ``inplace`` makes ``model`` itself the result, for a trainer that already holds it.
+    """
+    if copy and inplace:
+        raise ConfigError("copy and inplace exclude each other. Give one of them.")
+    model = usable(model, inplace)
+    config = (
+        Config.from_toml(config) if isinstance(config, str | os.PathLike) else config or Config()
+    )
+    if not isinstance(config, Config):
+        raise ConfigError(
+            f"config is a {type(config).__name__}. Give a fxquant.Config or a TOML file."
+        )
+    job = Job(model, targets.resolve(target), Selection(config, model), Library(patterns), copy)
+    _check_bits(job.selection, job.target)
+    python = dict.fromkeys(job.selection.python_paths(), Refusal("is listed in keep_python"))
+    if example_inputs is None:
+        compiler = job.build(python, None)
+    else:
+        compiler = _build_verified(job, python, Arguments.of(example_inputs))
+    regions = compiler.store.regions.values()
+    job.selection.check_names({row.name for r in regions for v in r.variants for row in v.rows})
+    for pattern in job.library.given:
+        if pattern.name not in compiler.used_patterns:
+            warnings.warn(
+                f"The pattern {pattern.name} ({pattern.source}) matched nothing. "
+                "fxquant.inspect(model, patterns=...) shows near misses.",
+                PatternWarning,
+                stacklevel=2,
+            )
+    if inplace:  # only now that all has gone well on a copy
+        trial = compiler
+        compiler = job.assemble(
+            model, trial.context.facts, trial.exclusions.python, trial.example_run, trial.names
+        )
+        compiler.notes = trial.notes
+    compiler.call_site = next(map(source_of, user_frames()), None)
+    return compiler.store.regions[""].module  # type: ignore[return-value]
+
+
+@dataclass
+class Job:
+    model: nn.Module
+    target: Target
+    selection: Selection
+    library: Library
+    copy: bool
+
+    def _exclusions(self, python: dict[str, Refusal]) -> TraceExclusions:
+        return TraceExclusions(
+            dict(python), set(), self.library.leaf_types, self.library.leaf_functions
+        )
+
+    def build(self, python: dict[str, Refusal], example: Arguments | None) -> Compiler:
+        context = Context(self.target, self.selection, self.library)
+        names = NameBook()
+        example_run = None
+        exclusions = self._exclusions(python)
+        if example is not None:
+            example_run = run_example(self.model, example, context, exclusions, names)
+        prepared = structural_copy(self.model, clone=self.copy)
+        return self.assemble(prepared, context.facts, exclusions.python, example_run, names)
+
+    def assemble(
+        self,
+        model: nn.Module,
+        facts: dict[str, ExampleOutput],
+        python: dict[str, Refusal],
+        example_run: ExampleRun | None,
+        names: NameBook,
+    ) -> Compiler:
+        context = Context(self.target, self.selection, self.library, facts)
+        compiler = assembly.attach(model, Compiler, context, self._exclusions(python), names)
+        compiler.example_run = example_run
+        assembly.complete(compiler, (example_run or ExampleRun()).called)
+        return compiler
+
+
+def _build_verified(job: Job, python: dict[str, Refusal], example: Arguments) -> Compiler:
+    verifier = Verifier(job.model, example)
+
+    def attempt(extra: Iterable[str]) -> tuple[Compiler | None, str | None]:
+        try:
+            compiler = job.build(python | dict.fromkeys(extra, Refusal("is under test")), example)
+        except Exception as error:
+            if isinstance(error, Error) and not isinstance(error, ModelError):
+                raise
+            return None, f"raises {first_line(error)}"
+        return compiler, verifier.mismatch(compiler.store.regions[""].module)
+
+    for _ in range(_MAX_FAULTS):
+        compiler, problem = attempt(())
+        if compiler is not None and problem is None:
+            compiler.notes = verifier.notes
+            return compiler
+        culprit = _culprit(job.model, lambda paths: attempt(paths)[1] is None, python)
+        if culprit is None:
+            break
+        python[culprit] = Refusal(f"{problem} as a graph")
+    raise ModelError(
+        f"With quantization off, the prepared model {problem}, and keeping forwards in Python does "
+        "not mend that. Does the model keep state outside its modules? Please report this."
+    )
+
+
+def _culprit(model: nn.Module, is_mended_by: Any, python: Mapping[str, Refusal]) -> str | None:
+    """A module whose graph is wrong: the last of the shortest list that must stay Python."""
+    paths = [path for path in _children_first(model, "") if path not in python]
+    if not is_mended_by(paths):
+        return None
+    low, high = 0, len(paths)
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if is_mended_by(paths[:middle]) else (middle, high)
+    return paths[low] if paths else None
+
+
+def _children_first(module: nn.Module, path: str) -> list[str]:
+    children = module.named_children()
+    return [
+        *(p for name, child in children for p in _children_first(child, join(path, name))),
+        path,
+    ]
+
+
+def usable(model: Any, inplace: bool = False) -> nn.Module:
+    if isinstance(model, Mapping):
+        raise ModelError(
+            "auto_prepare() got a state_dict. Build the model, call model.load_state_dict(...), "
+            "and pass the model."
+        )
+    if not isinstance(model, nn.Module):
+        hint = (
+            "Create an instance of it first."
+            if isinstance(model, type)
+            else "Pass a torch.nn.Module."
+        )
+        raise ModelError(f"auto_prepare() got a {type(model).__name__}, not a model. {hint}")
+    model = wrappers.innermost(model) if inplace else wrappers.disarmed(model)
+    if isinstance(wrappers.innermost(model), torch.jit.ScriptModule):
+        raise ModelError(
+            "auto_prepare() got a TorchScript module. Pass the model from before scripting."
+        )
+    for path, module in model.named_modules():
+        if isinstance(module, Root):
+            raise ModelError(
+                f"{path or 'The model'} is already prepared. Use it as it is, or prepare the float "
+                "model."
+            )
+        if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+            raise ModelError(
+                f"{path} is a lazy layer without weights yet. Call the model once first."
+            )
+        if _is_quantized_by_torch(module):
+            raise ModelError(f"{path} is already quantized by torch.ao. Pass the float model.")
+    if hasattr(model, STORE):
+        raise ModelError(f"The model has an attribute '{STORE}', which fxquant needs. Rename it.")
+    return model
+
+
+def _is_quantized_by_torch(module: nn.Module) -> bool:
+    home = type(module).__module__
+    is_integer = home.startswith("torch.ao.") and ".quantized." in home
+    return hasattr(module, "weight_fake_quant") or (
+        is_integer and "FloatFunctional" not in type(module).__name__
+    )
+
+
+def _check_bits(selection: Selection, target: Target) -> None:
+    for precision in selection.precisions():
+        where = selection.config.file or "config"
+        if precision.symmetric_weights is False and not target.asymmetric_weights:
+            raise ConfigError(
+                f"{where}: {target.name} has symmetric weights only. Use the target 'reference'."
+            )
+        if precision.bias_bits is not None and not 4 <= precision.bias_bits <= 32:
+            raise ConfigError(f"{where}: bias_bits must lie between 4 and 32.")
+        for key in ("weight_bits", "activation_bits"):
+            bits, (least, most) = getattr(precision, key), getattr(target, key)
+            if bits is not None and not least <= bits <= most:
+                raise ConfigError(
+                    f"{where}: {key} is {bits}, but the target "
+                    f"{target.name} takes {least} to {most}. The target 'reference' takes the most."
+                )

@@ -1,0 +1,99 @@
+"""Checks promise 1 on the example: with quantization off, the prepared model is the float model."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.errors import ModelError, first_line
+from fxquant.prepared.store import STORE
+from fxquant.util import randomness
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments, tensors_in
+
+_TOLERANCES = {"outputs": 1e-3, "buffers": 1e-3, "gradients": 3e-2}
+
+
+@dataclass
+class _Behaviour:
+    outputs: list[Tensor]
+    buffers: list[Tensor]
+    gradients: list[Tensor]
+
+
+class Verifier:
+    """Runs clones, so that the user's model and the random state stay as they were."""
+
+    def __init__(self, model: nn.Module, example: Arguments) -> None:
+        self.model, self.example = model, example
+        self.notes: list[str] = []
+        try:
+            self.wanted = {False: self._observe(model, False)}
+        except Exception as error:
+            raise ModelError(
+                f"The model rejects example_inputs: {first_line(error)}. Give what you would call "
+                "it with: a tensor, a tuple of arguments or a dict of keyword arguments."
+            ) from error
+        try:
+            self.wanted[True] = self._observe(model, True)
+        except Exception as error:  # noqa: BLE001 - training may take other arguments; the report says so
+            self.notes.append(
+                f"Train mode is unverified: the model rejects the example ({first_line(error)})."
+            )
+
+    def mismatch(self, prepared: nn.Module) -> str | None:
+        for training in list(self.wanted):
+            mode = "train" if training else "eval"
+            try:
+                difference = _difference(self.wanted[training], self._observe(prepared, training))
+            except Exception as error:  # noqa: BLE001 - the fault is narrowed down and reported
+                return f"raises {first_line(error)} in {mode} mode"
+            if difference and _difference(
+                self.wanted[training], self._observe(self.model, training)
+            ):
+                del self.wanted[training]
+                self.notes.append(
+                    f"{mode.title()} mode is unverified: the model does not repeat itself."
+                )
+            elif difference:
+                return f"gives other {difference} in {mode} mode"
+        return None
+
+    def _observe(self, model: nn.Module, training: bool) -> _Behaviour:
+        sandbox: Any = structural_copy(model, clone=True)
+        sandbox.train(training)
+        if STORE in sandbox._modules:
+            switches = sandbox._modules[STORE].switches
+            switches.quantizing = switches.observing = False
+        with randomness.kept(), torch.inference_mode(False), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            with torch.set_grad_enabled(training):
+                outputs = tensors_in(self.example.feed(sandbox))
+                if losses := [t.float().sin().mean() for t in outputs if t.requires_grad]:
+                    torch.stack(losses).sum().backward()
+        buffers = [b for name, b in sandbox.named_buffers() if not name.startswith(f"{STORE}.")]
+        gradients = [p.grad for n, p in sandbox.named_parameters() if p.grad is not None]
+        return _Behaviour([t.detach() for t in outputs], buffers, gradients)
+
+
+def _difference(wanted: _Behaviour, got: _Behaviour) -> str | None:
+    for part, tolerance in _TOLERANCES.items():
+        first, second = getattr(wanted, part), getattr(got, part)
+        if [(t.shape, t.dtype) for t in first] != [(t.shape, t.dtype) for t in second]:
+            return part
+        sizes = [_error_and_size(a, b) for a, b in zip(first, second, strict=True)]
+        if part == "gradients":  # one alone may be pure rounding noise, as before a BatchNorm
+            sizes = [(sum(error for error, _ in sizes), sum(size for _, size in sizes))]
+        if any(error > tolerance * size + 1e-7 for error, size in sizes):
+            return part
+    return None
+
+
+def _error_and_size(wanted: Tensor, got: Tensor) -> tuple[float, float]:
+    wanted, got = (
+        t.to_dense().to(torch.complex64 if t.is_complex() else torch.float32) for t in (wanted, got)
+    )
+    wanted, got = (t.nan_to_num(1e15, 1e15, -1e15) for t in (wanted, got))
+    return (wanted - got).norm().item(), wanted.norm().item()

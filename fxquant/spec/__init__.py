@@ -1,0 +1,1 @@
+"""What is asked for, and what is allowed: configs, number formats and targets."""

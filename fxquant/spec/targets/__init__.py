@@ -1,0 +1,151 @@
+"""A target is data: what a runtime computes in integers, and in which number formats."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from fxquant.errors import ConfigError, suggest
+from fxquant.ir.op_names import known_kinds
+from fxquant.spec import settings
+
+_FOLDER = Path(__file__).parent
+_ALIASES = {"qnnpack": "xnnpack", "fbgemm": "x86"}
+FORMAT_VERSION = 1
+_BOUNDS = {
+    "weight_bits": (1, 8),
+    "activation_bits": (2, 16),
+    "weight_limit": (1, 127),
+    "depthwise_weight_limit": (1, 127),
+    "bias_bits": (4, 32),
+    "accumulator_bits": (8, 64),
+}
+
+
+@dataclass(frozen=True)
+class OpSupport:
+    support: Literal["integer", "passthrough", "float"] = "integer"
+    reason: str | None = None  # why it is float, or float when `requires` is not met
+    requires: Mapping[str, Any] = field(default_factory=dict)  # the allowed values, by option
+    float_output: bool = False  # the kernel can skip requantizing its result
+    fixed_range: tuple[float, float] | None = None
+    gated: bool = False  # it runs as x * gate(x), with the gate rounded to 8 bits
+    before: Sequence[str] = ()  # the chains of ops that fuse into the kernel
+    after: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    weight_bits: tuple[int, int] = (2, 8)  # the narrowest and the widest
+    activation_bits: tuple[int, int] = (2, 8)
+    weight_limit: int = 127  # the largest code that the kernels multiply exactly
+    depthwise_weight_limit: int = 127
+    per_channel: bool = True
+    signed_activations: bool = False
+    symmetric_activations: bool = False
+    asymmetric_weights: bool = True  # whether a config may ask for them
+    power_of_two_scales: bool = False
+    rounding: Literal["half_even", "half_up", "half_away", "floor"] = "half_even"
+    bias_bits: int | None = 32  # None for float biases
+    accumulator_bits: int = 32
+    runtime: Literal["onnxruntime", "openvino", "xnnpack", "x86", "reference"] = "reference"
+    ops: Mapping[str, Any] = field(default_factory=dict)  # OpSupport, or its fields, by op
+    kernels: Sequence[str] = ()  # the fusion patterns and rules that have a kernel of their own
+
+    def __post_init__(self) -> None:
+        settings.check_fields(self, "target")
+        ops = settings.known_keys(self.ops, known_kinds(), "target ops")
+        object.__setattr__(self, "ops", {kind: _support(kind, data) for kind, data in ops.items()})
+        for key, (least, most) in _BOUNDS.items():
+            value = getattr(self, key)
+            if any(
+                not least <= v <= most
+                for v in (value if isinstance(value, tuple) else [value])
+                if v is not None
+            ):
+                raise ConfigError(f"target: '{key}' must lie between {least} and {most}.")
+        if self.runtime != "reference" and self.rounding != "half_even":
+            raise ConfigError(
+                f"target: {self.runtime} rounds half to even. Extend 'reference' instead."
+            )
+
+    @classmethod
+    def named(cls, name: str) -> "Target":
+        """A built-in target."""
+        spelling = _ALIASES.get(settings.spelled(name), settings.spelled(name))
+        if spelling not in builtin_names():
+            valid = [*builtin_names(), *(a for a, n in _ALIASES.items() if n in builtin_names())]
+            raise ConfigError(f"Unknown target '{name}'. {suggest(name, valid)}")
+        return _builtin(spelling)
+
+    @classmethod
+    def from_toml(cls, path: str | os.PathLike[str]) -> "Target":
+        keys = [*settings.field_names(cls), "extends", "version"]
+        try:
+            data = settings.known_keys(settings.read_toml(path), keys, "target")
+            if (version := data.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+                raise ConfigError(
+                    f"target: 'version' is {version!r}; this release reads version 1."
+                )
+            name, base = data.pop("name", Path(path).stem), data.pop("extends", None)
+            return cls(name, **data) if base is None else cls.named(str(base)).extend(name, **data)
+        except ConfigError as error:
+            raise settings.in_file(path, error) from None
+
+    def extend(self, name: str, **changes: Any) -> "Target":
+        """A target like this one. Entries of ``ops`` are merged into this one's."""
+        changes = settings.known_keys(changes, settings.field_names(self), "target")
+        ops = dict(self.ops)
+        for kind, data in settings.known_keys(changes.get("ops", {}), known_kinds(), "ops").items():
+            ops[kind] = _support(kind, data, self.ops.get(kind))
+        return dataclasses.replace(self, **{**changes, "name": name, "ops": ops})
+
+    def support(self, kind: str, options: Mapping[str, Any]) -> OpSupport:
+        """How this target runs one op. A float answer has its reason."""
+        entry = self.ops.get(kind, OpSupport("float"))
+        if entry.support == "float":
+            return OpSupport("float", entry.reason or f"{self.name} has no int8 {kind}")
+        for option, allowed in entry.requires.items():
+            value = options.get(option)
+            each = value if isinstance(value, list | tuple) else [value]
+            if value is not None and any(item not in allowed for item in each):
+                reason = f"{self.name} has no int8 {kind} with {option}={value!r}"
+                return OpSupport("float", entry.reason or reason)
+        return entry
+
+
+def _support(kind: str, data: Any, base: OpSupport | None = None) -> OpSupport:
+    if isinstance(data, OpSupport):
+        return data
+    where = f"ops.{kind}"
+    data = {"support": data} if isinstance(data, str) else data
+    changes = settings.known_keys(data, settings.field_names(OpSupport), where)
+    entry = dataclasses.replace(
+        base if base and "support" not in changes else OpSupport(), **changes
+    )
+    settings.check_fields(entry, where)
+    for option, allowed in entry.requires.items():
+        if not isinstance(allowed, list | tuple):
+            raise ConfigError(f"{where}: 'requires.{option}' must be a list of the allowed values.")
+    return entry
+
+
+def builtin_names() -> list[str]:
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
+
+
+@functools.cache
+def _builtin(name: str) -> Target:
+    return Target.from_toml(_FOLDER / f"{name}.toml")
+
+
+def resolve(target: "str | os.PathLike[str] | Target") -> Target:
+    if isinstance(target, Target):
+        return target
+    if isinstance(target, os.PathLike) or str(target).lower().endswith(".toml"):
+        return Target.from_toml(target)
+    return Target.named(str(target))

@@ -1,0 +1,64 @@
+"""Infers a traced value's type from the op that makes it."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fxquant.ir.value_type import ValueType
+
+ATTRIBUTE_TYPES = {
+    "shape": ValueType.SHAPE,
+    "ndim": ValueType.NUMBER,
+    **dict.fromkeys(("T", "mT", "H", "mH", "data", "real", "imag"), ValueType.TENSOR),
+    **dict.fromkeys(("dtype", "device", "is_cuda", "requires_grad"), ValueType.SOMETHING),
+}
+_NUMBER_RESULTS = {"dim", "ndimension", "numel", "nelement", "item"}
+_CASTS = {"float", "half", "double", "bfloat16", "long", "int", "bool", "cpu", "cuda"}
+_TENSOR_RESULTS = {"tensor", "as_tensor", "new_tensor", "norm", "einsum", "pad", *_CASTS}
+
+
+def result_type(function: Any, args: tuple[Any, ...]) -> ValueType:
+    """The type that a torch function, or a tensor method given by name, returns."""
+    name = function if isinstance(function, str) else getattr(function, "__name__", "")
+    if name == "size":
+        return ValueType.NUMBER if len(args) > 1 else ValueType.SHAPE
+    if name in _NUMBER_RESULTS:
+        return ValueType.NUMBER
+    annotation = getattr(function, "__annotations__", {}).get("return")
+    if annotation in (Tensor, "Tensor") or name in _TENSOR_RESULTS:
+        return ValueType.TENSOR
+    return _type_from_schemas(name)
+
+
+@functools.cache
+def _type_from_schemas(name: str) -> ValueType:
+    returns = {
+        tuple(str(result.type) for result in schema.returns)
+        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+        if any("Tensor" in str(argument.type) for argument in schema.arguments)
+        and not any(argument.is_out for argument in schema.arguments)
+    } - {()}
+    if returns == {("Tensor",)}:
+        return ValueType.TENSOR
+    if returns and all(r == ("List[Tensor]",) or r[:2] == ("Tensor",) * 2 for r in returns):
+        return ValueType.TENSORS
+    return ValueType.SOMETHING
+
+
+def operator_type(value_types: list[ValueType]) -> ValueType:
+    """The type of an arithmetic result, given those of its traced operands."""
+    if ValueType.TENSOR in value_types:
+        return ValueType.TENSOR
+    return ValueType.NUMBER if set(value_types) == {ValueType.NUMBER} else ValueType.SOMETHING
+
+
+def item_type(container: ValueType, index: Any) -> ValueType:
+    is_slice = isinstance(index, slice)
+    return {
+        ValueType.TENSOR: ValueType.TENSOR,
+        ValueType.TENSORS: ValueType.TENSORS if is_slice else ValueType.TENSOR,
+        ValueType.SHAPE: ValueType.SHAPE if is_slice else ValueType.NUMBER,
+        ValueType.SOMETHING: ValueType.SOMETHING,
+    }.get(container, ValueType.UNKNOWN)

@@ -1,0 +1,1 @@
+"""Searches for the settings that meet a goal."""
