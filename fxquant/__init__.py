@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fxquant import stored as _stored
 from fxquant.errors import (
     CalibrationError,
     CheckpointError,
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from fxquant.conversion import convert
     from fxquant.conversion.loading import load
     from fxquant.deployment import export, lower
+    from fxquant.deployment.protocol import Backend, BackendJob
     from fxquant.match.patterns import fusion, rewrite, rule
     from fxquant.match.registry import load_patterns, register, unregister
     from fxquant.preparation.prepare import auto_prepare
@@ -46,29 +48,32 @@ if TYPE_CHECKING:
 _HOMES = {
     "calibration": ["calibrate"],
     "calibration.refinement": ["refine"],
-    "config": ["Config"],
-    "control": ["Schedule", "disabled", "freeze", "range_parameters"],
+    "spec.config": ["Config"],
+    "prepared.control": ["Schedule", "disabled", "freeze", "range_parameters"],
     "conversion": ["convert"],
-    "debugging.comparison": ["Comparison", "compare"],
-    "debugging.search": ["search_precision"],
+    "analysis.comparison": ["Comparison", "compare"],
+    "tuning.search": ["search_precision"],
+    "deployment.protocol": ["Backend", "BackendJob"],
     "deployment": ["export", "lower"],
-    "guided": ["GuidedTraining"],
-    "loading": ["load"],
+    "training.guided": ["GuidedTraining"],
+    "conversion.loading": ["load"],
     "match.patterns": ["fusion", "rewrite", "rule"],
     "match.registry": ["load_patterns", "register", "unregister"],
-    "prepare": ["auto_prepare"],
+    "preparation.prepare": ["auto_prepare"],
     "report": ["Report", "inspect"],
-    "runtime.toggles": [
+    "prepared.toggles": [
         "disable_fake_quant",
         "disable_observer",
         "enable_fake_quant",
         "enable_observer",
     ],
-    "targets": ["Target"],
+    "spec.targets": ["Target"],
     "testing": ["check_pattern"],
 }
 
 __all__ = [
+    "Backend",
+    "BackendJob",
     "CalibrationError",
     "CheckpointError",
     "Comparison",
@@ -112,6 +117,8 @@ __all__ = [
     "search_precision",
     "unregister",
 ]
+
+_stored.find_version_1_modules()
 
 
 def __dir__() -> list[str]:

@@ -5,39 +5,107 @@ from collections.abc import Iterable
 
 
 class Error(Exception):
-    """The base of every deliberate fxquant error."""
+    """The base of every deliberate fxquant error.
+
+    Example:
+        >>> import fxquant
+        >>> try:
+        ...     fxquant.Target.named("tpu")
+        ... except fxquant.Error as error:
+        ...     print(error)  # doctest: +ELLIPSIS
+        Unknown target 'tpu'. ...
+    """
 
 
 class ModelError(Error):
-    """The model, or its example inputs, cannot be used as given."""
+    """The model, or its example inputs, cannot be used as given.
+
+    Example:
+        >>> import torch, fxquant
+        >>> fxquant.convert(torch.nn.Linear(4, 2))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        fxquant.errors.ModelError: convert() needs a prepared model, ...
+    """
 
 
 class ConfigError(Error):
-    """A config or a target is malformed, or names something that does not exist."""
+    """A config or a target is malformed, or names something that does not exist.
+
+    Example:
+        >>> import fxquant
+        >>> fxquant.Config(weight_bits="four")
+        Traceback (most recent call last):
+        fxquant.errors.ConfigError: config: 'weight_bits' must be a whole number, not 'four'.
+    """
 
 
 class PatternError(Error):
-    """A pattern is malformed, or a pattern package is broken."""
+    """A pattern is malformed, or a pattern package is broken.
+
+    Example:
+        >>> import fxquant
+        >>> fxquant.register(print)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        fxquant.errors.PatternError: 'print' is not a pattern. ...
+    """
 
 
 class CalibrationError(Error):
-    """The calibration data cannot give usable ranges."""
+    """The calibration data cannot give usable ranges.
+
+    Example:
+        >>> import torch, fxquant
+        >>> prepared = fxquant.auto_prepare(torch.nn.Linear(4, 2))
+        >>> fxquant.calibrate(prepared, [])  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        fxquant.errors.CalibrationError: The loader gave no batches, ...
+    """
 
 
 class NotCalibratedError(Error):
-    """Quantizers that the result depends on have seen no data."""
+    """Quantizers that the result depends on have seen no data.
+
+    Example:
+        >>> import torch, fxquant
+        >>> prepared = fxquant.auto_prepare(torch.nn.Linear(4, 2))
+        >>> fxquant.convert(prepared)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        fxquant.errors.NotCalibratedError: 1 of 1 quantizers have seen no data ...
+    """
 
 
 class CheckpointError(Error):
-    """A stored file does not fit this model or this release. Nothing has been loaded."""
+    """A stored file is damaged, or does not fit this model or release. Nothing has been loaded.
+
+    Example:
+        >>> import torch, fxquant
+        >>> fxquant.load("missing.pt", torch.nn.Linear(4, 2))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        fxquant.errors.CheckpointError: missing.pt cannot be read: ...
+    """
 
 
 class ExportError(Error):
-    """The model cannot be written in the requested format."""
+    """The model cannot be written in the requested format, or run on its runtime.
+
+    Example:
+        >>> import torch, fxquant
+        >>> prepared = fxquant.auto_prepare(torch.nn.Linear(4, 2))
+        >>> fxquant.calibrate(prepared, [x := torch.randn(8, 4)])
+        >>> fxquant.export(fxquant.convert(prepared), "model.onx", x)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        fxquant.errors.ExportError: model.onx: no format has the suffix '.onx'. ...
+    """
 
 
 class MissingExtraError(Error, ImportError):
-    """An optional dependency is not installed."""
+    """An optional dependency is not installed. The message says how to install it.
+
+    Example:
+        >>> import fxquant
+        >>> issubclass(fxquant.MissingExtraError, ImportError)
+        True
+    """
 
     @classmethod
     def of(cls, extra: str, purpose: str, cause: ImportError) -> "MissingExtraError":
@@ -48,15 +116,33 @@ class MissingExtraError(Error, ImportError):
 
 
 class FallbackWarning(UserWarning):
-    """A call ran with less quantization than the report shows."""
+    """A call ran with less quantization than the report shows.
+
+    Example:
+        >>> import warnings, fxquant
+        >>> with warnings.catch_warnings(action="error", category=fxquant.FallbackWarning):
+        ...     pass  # in this block it is an error
+    """
 
 
 class OverflowWarning(UserWarning):
-    """Some input could overflow an accumulator of the target."""
+    """Some input could overflow an accumulator of the target.
+
+    Example:
+        >>> import warnings, fxquant
+        >>> with warnings.catch_warnings(action="error", category=fxquant.OverflowWarning):
+        ...     pass  # in this block it is an error
+    """
 
 
 class PatternWarning(UserWarning):
-    """A pattern that was passed in matched nothing."""
+    """A pattern that was passed in matched nothing.
+
+    Example:
+        >>> import warnings, fxquant
+        >>> with warnings.catch_warnings(action="error", category=fxquant.PatternWarning):
+        ...     pass  # in this block it is an error
+    """
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

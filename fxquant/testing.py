@@ -24,10 +24,25 @@ def check_pattern(
     matches: int | None = None,
     target: str | Target = "onnxruntime",
 ) -> None:
-    """Raise ``PatternError`` unless the pattern matches in ``model`` and leaves it right.
+    """Test that a pattern matches in a model and leaves it right.
 
     Right means: equal to float with quantization off, and converting to what was simulated.
-    ``matches`` is the number of places at which it must match, if you know it.
+
+    Args:
+        pattern: A fusion, a rewrite or a rule.
+        model: A float model that has it. It is not changed.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments.
+        matches: How often it must match; by default, at least once.
+        target: A built-in name or a ``Target``.
+
+    Raises:
+        PatternError: The test fails.
+
+    Example:
+        >>> import torch, fxquant
+        >>> from torch import Tensor, nn
+        >>> model, silu = nn.Sequential(nn.Linear(4, 2), nn.SiLU()), fxquant.rule(nn.SiLU, "float")
+        >>> fxquant.check_pattern(silu, model, torch.randn(8, 4), matches=1)
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", PatternWarning)

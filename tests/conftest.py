@@ -2,11 +2,21 @@ import os
 
 import pytest
 import torch
+from torch import nn
 
-os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def planted():
+    """Layer 2 has huge weights that read a dead input, and leave no steps for the others."""
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(5))).eval()
+    model[1].weight.data[0] = model[1].bias.data[0] = 0
+    model[2].weight.data[:, 0] = 40
+    return model, torch.randn(256, 32).split(64)

@@ -1,4 +1,4 @@
-"""What programs written against a release rely on. Lines may be added to api.txt, never changed."""
+"""What programs written against a release rely on. A line of api.txt never changes."""
 
 import inspect
 import subprocess
@@ -6,6 +6,7 @@ import sys
 import warnings
 from pathlib import Path
 
+import pytest
 from support.checks import Small, images, step
 
 import fxquant
@@ -38,9 +39,57 @@ def surface():
         yield from (f"json {part}{field}" for field in sorted(fields))
 
 
+def parameters(line):
+    return inspect.signature(
+        eval(f"lambda {line.partition('(')[2][:-1].replace('<factory>', '...')}: 0")
+    ).parameters
+
+
+def keeps(pinned, current):
+    """Whether a line is as it was pinned, but for new keyword arguments that have defaults."""
+    if (
+        pinned == current
+        or "(" not in pinned
+        or pinned.partition("(")[0].endswith(("Error", "Warning"))
+    ):
+        return pinned == current
+    old, new = list(parameters(pinned).values()), list(parameters(current).values())
+    added = [p for p in new if p.name not in {each.name for each in old}]
+    positional = [p for p in old if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return (
+        [repr(p) for p in new if p not in added] == [repr(p) for p in old]
+        and [p.kind for p in new if p not in added] == [p.kind for p in old]
+        and [p.name for p in new[: len(positional)]] == [p.name for p in positional]
+        and all(p.default is not p.empty or p.kind is p.VAR_KEYWORD for p in added)
+    )
+
+
+@pytest.mark.parametrize(
+    ("current", "is_kept"),
+    [
+        ("f(a, b=1, *, c=2, d=3)", True),
+        ("f(a, b=1, d=3, *, c=2)", True),
+        ("f(a, b=1, *, c=2, **options)", True),
+        ("f(a, d=3, b=1, *, c=2)", False),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, b=True, *, c=2)", False),
+        ("f(a, b=1, *, c=3)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(x, b=1, *, c=2)", False),
+        ("f(a, b=1)", False),
+    ],
+)
+def test_only_new_keyword_arguments_keep_a_pinned_line(current, is_kept):
+    assert keeps("f(a, b=1, *, c=2)", current) == is_kept
+
+
 def test_the_public_names_signatures_flags_and_fields_are_pinned():
-    pinned = Path(__file__).with_name("fixtures") / "api.txt"
-    assert list(surface()) == pinned.read_text().splitlines()
+    lines = (Path(__file__).with_name("fixtures") / "api.txt").read_text().splitlines()
+    pinned, current = (
+        {line.partition("(")[0]: line for line in each} for each in (lines, surface())
+    )
+    assert list(current) == list(pinned)  # a new name is pinned on purpose
+    assert [line for name, line in pinned.items() if not keeps(line, current[name])] == []
 
 
 def test_the_main_job_uses_nothing_deprecated(tmp_path):

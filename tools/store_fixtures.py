@@ -3,15 +3,12 @@
 The release comes from the git history, and runs in a process of its own.
 """
 
-import os
 import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
 from pathlib import Path
-
-ROOT = Path(__file__).parents[1]
 
 
 def store_case(case, stem: Path) -> None:
@@ -77,18 +74,18 @@ def main() -> None:
         for name, case in CASES.items():
             store_case(case, Path("files", name))
         return store_others(Path("files", "others.pickle"))
+    from common import releases
+
     commit, destination = sys.argv[1:]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        source = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
-        subprocess.run(["tar", "x", "-C", folder], input=source, check=True)
-        (folder / "patterns").rename(folder / "fxquant_patterns")
+        environment = releases.unpack(commit, folder)
         # Pickles hold source paths, so all that runs is copied to the neutral folder.
-        shutil.copytree(ROOT / "tests" / "support", folder / "support")
+        shutil.copytree(releases.ROOT / "tests" / "support", folder / "support")
         shutil.copy(__file__, folder / "store.py")
         (folder / "files").mkdir()
         command = [sys.executable, "-W", "ignore", "store.py", "--store"]
-        subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": name}, check=True)
+        subprocess.run(command, cwd=folder, env=environment, check=True)
         with tarfile.open(destination, "w:xz") as archive:
             for file in sorted((folder / "files").iterdir()):
                 archive.add(file, file.name)

@@ -1,19 +1,24 @@
 """Feeds a model from a loader as it is, and shows progress on a terminal."""
 
+import inspect
 import itertools
 import operator
+import re
+import types
+import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.progress import track
 from torch import Tensor, nn
 
 from fxquant.errors import CalibrationError, Error, first_line
-from fxquant.prepared.root import root_of, store_of
+from fxquant.prepared.parts import parts_of
 from fxquant.util.values import map_tensors
 
-Forward = Callable[[Any, Any], Any]
+Forward = Callable[[Any, Any], object]  # takes the model and a batch
+T = TypeVar("T")
 _LABEL_KEYS = {"label", "labels", "target", "targets", "y", "index", "id"}
 
 
@@ -34,9 +39,7 @@ def refuse_iterator(loader: Iterable[Any], caller: str) -> None:
         )
 
 
-def with_progress(
-    items: Iterable[Any], description: str, total: int | None = None
-) -> Iterable[Any]:
+def with_progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
     console = Console(stderr=True)
     return track(
         items, description, total, console=console, transient=True, disable=not console.is_terminal
@@ -71,9 +74,11 @@ def numbered(
 def feed(model: nn.Module, batch: Any, forward: Forward | None, index: int) -> Any:
     if forward is not None:
         return forward(model, batch)
-    root = root_of(store_of(model, "calibrate"))
+    root = (parts := parts_of(model, "calibrate")).root
     device = next(itertools.chain(root.parameters(), root.buffers())).device
-    args, kwargs = map_tensors(_arguments(root, batch), lambda tensor: tensor.to(device))
+    args, kwargs = map_tensors(
+        _arguments(parts.regions[""].__signature__, batch), lambda tensor: tensor.to(device)
+    )
     try:
         return model(*args, **kwargs)
     except Error:
@@ -85,8 +90,7 @@ def feed(model: nn.Module, batch: Any, forward: Forward | None, index: int) -> A
         ) from error
 
 
-def _arguments(root: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    signature = vars(root)["forward"].__signature__
+def _arguments(signature: inspect.Signature, batch: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     named = [
         p for p in signature.parameters.values() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
     ]
@@ -102,5 +106,16 @@ def _arguments(root: nn.Module, batch: Any) -> tuple[tuple[Any, ...], dict[str, 
     if needed and needed <= set(batch):
         return (), {name: batch[name] for name in needed}
     tensors = [value for value in data.values() if isinstance(value, Tensor)]
-    takes_mapping = bool(named) and "dict" in str(named[0].annotation).lower()
+    takes_mapping = bool(named) and _is_mapping_type(named[0].annotation)
     return (tensors[0] if len(tensors) == 1 and not takes_mapping else batch,), {}
+
+
+def _is_mapping_type(annotation: object) -> bool:
+    if isinstance(annotation, str):  # as under "from __future__ import annotations"
+        return any(
+            word.lower().endswith(("dict", "mapping")) for word in re.findall(r"\w+", annotation)
+        )
+    origin = typing.get_origin(annotation) or annotation
+    if origin in (typing.Union, types.UnionType, typing.Annotated):
+        return any(map(_is_mapping_type, typing.get_args(annotation)))
+    return isinstance(origin, type) and issubclass(origin, Mapping)

@@ -6,6 +6,7 @@ import os
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,31 +14,48 @@ from torch import Tensor, nn
 from fxquant.analysis import batches
 from fxquant.analysis.listening import evaluating, listening
 from fxquant.errors import MissingExtraError, NotCalibratedError
-from fxquant.layers.quantizer import balanced
-from fxquant.layers.rounding import snap
+from fxquant.layers.affine import fake_quantize
 from fxquant.layers.weighted import LayerCall
-from fxquant.prepared.control import trainable_store
-from fxquant.util import terminal
+from fxquant.prepared.parts import trainable_parts
+from fxquant.stored import Stored
+from fxquant.util import files, terminal
 from fxquant.util.values import tensors_in
 
 _NO_NOISE_DB = 200.0
 
 
 @dataclass(frozen=True)
-class LayerNoise:
+class LayerNoise(Stored):
     name: str
     alone_db: float  # the SQNR of its output, with only its own input and weight rounded
     accumulated_db: float  # with everything before it quantized too
-    clipped: float  # the share of its input that lies outside the grid
+    clipped: float  # the share of its input that lies outside the range
     weights: int
 
 
 @dataclass(frozen=True)
-class Comparison:
-    layers: list[LayerNoise]  # worst first
+class Comparison(Stored):
+    """What ``compare`` has found. It prints as a table, and raises nothing.
+
+    Args:
+        layers: Each with its ``name``, ``alone_db``, ``accumulated_db``, ``clipped`` and
+            ``weights``; the worst first.
+        output_db: The SQNR of the model's output.
+
+    Example:
+        >>> import torch, fxquant
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(8, 4)
+        >>> prepared = fxquant.auto_prepare(model)
+        >>> fxquant.calibrate(prepared, [x])
+        >>> fxquant.compare(prepared, [x]).layers[0].name
+        '0'
+    """
+
+    layers: list[LayerNoise]
     output_db: float
 
     def to_dict(self) -> dict[str, Any]:
+        """The same as plain data."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
@@ -49,7 +67,16 @@ class Comparison:
         return f"Output SQNR: {self.output_db:.1f} dB\n{terminal.as_text(table)}"
 
     def plot(self, path: str | os.PathLike[str], worst: int = 40) -> None:
-        """Save a bar chart of the worst layers."""
+        """Save a bar chart of the worst layers.
+
+        Args:
+            path: Its suffix picks the image format.
+            worst: How many layers to show.
+
+        Raises:
+            MissingExtraError: Matplotlib is not installed.
+            OSError: The file cannot be written. An earlier one is then as it was.
+        """
         try:
             from matplotlib.figure import Figure
         except ImportError as error:
@@ -63,7 +90,9 @@ class Comparison:
         )
         axes.set_xlabel("SQNR of the layer's output (dB)")
         figure.legend(loc="outside upper right", ncols=2)
-        figure.savefig(path)
+        is_named = bool(Path(path).suffix)  # or Matplotlib would add ".png"
+        with files.staged(path if is_named else f"{path}.png") as place:
+            figure.savefig(place)
 
 
 class _Ratio:
@@ -87,28 +116,29 @@ class _Tally:
         self.clipped = self.values = self.weights = 0
         self.float_outputs: deque[Tensor] = deque()  # of the batch in hand
 
-    def see_float(self, site: LayerCall) -> None:
-        exact, x = site.layer.run(site, quantizing=False), site.input
-        if site.into is not None and site.into.is_balanced:
-            exact = balanced(exact, site.into.balance, site.layer.layout.channel_axis)
-        if site.grid is not None:
-            if (grid := site.grid.grid()) is None:
+    def see_float(self, call: LayerCall) -> None:
+        exact, x = call.smoothed_output(call.layer.run(call, quantizing=False)), call.input
+        if (quantizer := call.input_quantizer) is not None:
+            if (qparams := quantizer.qparams()) is None:
                 raise NotCalibratedError(
-                    f"{site.grid.name} has seen no data. Calibrate, or train, before compare()."
+                    f"{quantizer.name} has seen no data. Calibrate, or train, before compare()."
                 )
-            if site.is_balanced and site.grid.is_balanced:
-                x = balanced(x, site.grid.balance, site.layer.layout.channel_axis)
-            steps = x / grid.scale
-            self.clipped += int(((steps < grid.lowest - 0.5) | (steps > grid.highest + 0.5)).sum())
-            self.values, x = self.values + x.numel(), snap(x, grid)
-        self.alone.add(exact, site.layer.run(dataclasses.replace(site, input=x), quantizing=True))
+            x = call.smoothed_input(x)
+            steps = x / qparams.scale
+            is_clipped = (steps < qparams.lowest - 0.5) | (steps > qparams.highest + 0.5)
+            self.clipped, self.values = (
+                self.clipped + int(is_clipped.sum()),
+                self.values + x.numel(),
+            )
+            x = fake_quantize(x, qparams, quantizer.format.codes)
+        self.alone.add(exact, call.layer.run(dataclasses.replace(call, input=x), quantizing=True))
         self.float_outputs.append(exact)
-        self.weights = site.weight.numel()
+        self.weights = call.weight.numel()
 
-    def see_quantized(self, site: LayerCall) -> None:
+    def see_quantized(self, call: LayerCall) -> None:
         if self.float_outputs:
             self.accumulated.add(
-                self.float_outputs.popleft(), site.layer.run(site, quantizing=True)
+                self.float_outputs.popleft(), call.layer.run(call, quantizing=True)
             )
 
 
@@ -119,14 +149,36 @@ def compare(
     *,
     max_batches: int | None = None,
 ) -> Comparison:
-    """Run a calibrated model with and without quantization, and compare each layer's output."""
-    store = trainable_store(prepared, "compare")
+    """Run a calibrated model with and without quantization, and compare each layer's output.
+
+    Args:
+        prepared: A calibrated or trained model.
+        loader: Yields batches: tensors, ``(x, y)`` pairs or dicts.
+        forward: For any other kind of batch, a function that takes the model and a batch.
+        max_batches: Stop after this many.
+
+    Raises:
+        NotCalibratedError: A quantizer has seen no data.
+        CalibrationError: There is no batch, or the model rejects one.
+
+    Example:
+        >>> import torch, fxquant
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(8, 4)
+        >>> prepared = fxquant.auto_prepare(model)
+        >>> fxquant.calibrate(prepared, [x])
+        >>> fxquant.compare(prepared, [x]).output_db > 25
+        True
+    """
+    parts = trainable_parts(prepared, "compare")
+    switches = parts.store.switches
     tallies, output = defaultdict[str, _Tally](_Tally), _Ratio()
-    with evaluating(store):
+    with evaluating(parts.root):
         for index, batch in batches.numbered(loader, "Comparing", max_batches):
-            with listening(store, False, lambda site: tallies[site.layer.name].see_float(site)):
+            with listening(switches, False, lambda call: tallies[call.layer.name].see_float(call)):
                 exact = batches.feed(prepared, batch, forward, index)
-            with listening(store, True, lambda site: tallies[site.layer.name].see_quantized(site)):
+            with listening(
+                switches, True, lambda call: tallies[call.layer.name].see_quantized(call)
+            ):
                 rounded = batches.feed(prepared, batch, forward, index)
             for pair in zip(tensors_in(exact), tensors_in(rounded), strict=False):
                 output.add(*pair)

@@ -4,15 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 
 import torch
+from torch import Tensor, nn
 
+from fxquant.layers.quantizer import Quantizer
+from fxquant.layers.switches import Switches
 from fxquant.layers.weighted import LayerCall
-from fxquant.prepared.root import root_of
-from fxquant.prepared.store import Store
 
 
 @contextlib.contextmanager
-def evaluating(store: Store) -> Iterator[None]:
-    root = root_of(store)
+def evaluating(root: nn.Module) -> Iterator[None]:
     was_training, modes = root.training, {module: module.training for module in root.modules()}
     try:
         root.eval()
@@ -26,25 +26,15 @@ def evaluating(store: Store) -> Iterator[None]:
 
 @contextlib.contextmanager
 def listening(
-    store: Store,
+    switches: Switches,
     quantizing: bool,
     on_layer: Callable[[LayerCall], None],
-    on_tensor: Callable[..., None] = lambda *_: None,
+    on_tensor: Callable[[Quantizer, Tensor, int | None], None] = lambda *_: None,
 ) -> Iterator[None]:
-    switches = store.switches
-    before = switches.quantizing, switches.on_layer, switches.on_tensor
-    switches.quantizing, switches.on_layer, switches.on_tensor = quantizing, on_layer, on_tensor
+    before = switches.on_layer, switches.on_tensor
+    switches.on_layer, switches.on_tensor = on_layer, on_tensor
     try:
-        yield
+        with switches.held_at(quantizing, observing=False):
+            yield
     finally:
-        switches.quantizing, switches.on_layer, switches.on_tensor = before
-
-
-@contextlib.contextmanager
-def undone_on_error(store: Store) -> Iterator[None]:
-    saved = {key: tensor.clone() for key, tensor in store.state_dict().items()}
-    try:
-        yield
-    except BaseException:
-        store.load_state_dict(saved)
-        raise
+        switches.on_layer, switches.on_tensor = before

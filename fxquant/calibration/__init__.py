@@ -7,15 +7,18 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.analysis import batches
-from fxquant.analysis.listening import evaluating, listening, undone_on_error
+from fxquant.analysis.listening import evaluating, listening
 from fxquant.calibration import smoothing, weights
 from fxquant.calibration.histogram import Histogram
+from fxquant.calibration.undoing import undone_on_error
 from fxquant.errors import CalibrationError, suggest
-from fxquant.layers.quantizer import Quantizer, balanced
+from fxquant.layers.quantizer import Quantizer, smoothed
 from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.layers.weighted import LayerCall
 from fxquant.prepared import distributed
-from fxquant.prepared.control import trainable_store
+from fxquant.prepared.layer_calls import eval_layer_calls
+from fxquant.prepared.parts import trainable_parts
+from fxquant.prepared.region import Region
 from fxquant.prepared.store import Store
 
 _METHODS = ("mse", "percentile", "minmax")
@@ -33,38 +36,61 @@ def calibrate(
 ) -> None:
     """Set the ranges from one pass over ``loader``, in eval mode. Earlier results are replaced.
 
-    A batch is a tensor, an ``(x, y)`` pair or a dict. For any other, give ``forward``.
-    ``tune_weights`` clips narrow weights and corrects biases. ``balance`` smooths outlier
-    channels before linear layers, and equalizes layers that have per-tensor weights.
+    Args:
+        prepared: What ``auto_prepare`` returned.
+        loader: Yields batches: tensors, ``(x, y)`` pairs or dicts.
+        forward: For any other kind of batch, a function that takes the model and a batch.
+        method: How a range is chosen from the values: for the least squared error, without the
+            outer 0.01%, or to span them all.
+        tune_weights: Also clip narrow weights and correct biases.
+        balance: Also apply SmoothQuant before linear layers, and cross-layer equalization to
+            layers with per-tensor weights.
+        max_batches: Stop after this many.
+
+    Raises:
+        CalibrationError: There is no batch, the model rejects one, or one leads to NaN. The model
+            is then as it was.
+        ModelError: The model is not a prepared one.
+
+    Example:
+        >>> import torch, fxquant
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(8, 4)
+        >>> prepared = fxquant.auto_prepare(model)
+        >>> fxquant.calibrate(prepared, [x])
+        >>> torch.allclose(prepared.eval()(x), model(x), atol=0.1)
+        True
     """
-    store = trainable_store(prepared, "calibrate")
+    parts = trainable_parts(prepared, "calibrate")
+    store = parts.store
     if method not in _METHODS:
         raise CalibrationError(f"Unknown method {method!r}. {suggest(str(method), _METHODS)}")
-    with undone_on_error(store), evaluating(store):
-        run = _Calibration(store, method, tune_weights, balance)
-        with listening(store, False, run.see_layer, run.see_tensor):
+    with undone_on_error(store), evaluating(parts.root):
+        run = _Calibration(store, parts.regions.values(), method, tune_weights, balance)
+        with listening(store.switches, False, run.see_layer, run.see_tensor):
             batches.feed_all(prepared, loader, forward, "Calibrating", max_batches)
         run.finish()
 
 
 class _Calibration:
-    def __init__(self, store: Store, method: str, tunes_weights: bool, balances: bool) -> None:
+    def __init__(
+        self,
+        store: Store,
+        regions: Iterable[Region],
+        method: str,
+        tunes_weights: bool,
+        smooths: bool,
+    ) -> None:
         self.store, self.method, self.tunes_weights = store, method, tunes_weights
         # Each rank would take other factors and scales from its own first batch.
         self.is_alone = not distributed.is_running()
-        self.smooths = balances and self.is_alone
+        self.smooths = smooths and self.is_alone
         self.histograms: dict[Quantizer, Histogram] = {}
         self.errors: dict[WeightQuantizer, weights.MeanError] = {}
         for weight in store.all_of(WeightQuantizer):
-            weight.offsets = weight.offsets.new_zeros(0)
-            weight.log_clip.zero_()
-            weight.correction.zero_()
-            weight.refresh()
+            weight.reset()
         for quantizer in store.all_of(Quantizer):
-            if quantizer.balance is not None:
-                quantizer.balance.fill_(1)
-                quantizer.refresh()
-        self.equalized = smoothing.equalize(store) if balances else {}
+            quantizer.set_smoothing(None)
+        self.equalized = smoothing.equalize(list(eval_layer_calls(regions))) if smooths else {}
 
     def see_tensor(self, quantizer: Quantizer, x: Tensor, axis: int | None) -> None:
         if quantizer.format.fixed_range:
@@ -74,35 +100,34 @@ class _Calibration:
             if axis is not None and self.smooths:
                 smoothing.smooth(quantizer, x)
         axis = self.equalized.get(quantizer, axis)
-        if axis is not None and quantizer.is_balanced:
-            x = balanced(x, quantizer.balance, axis)
+        if axis is not None:
+            x = smoothed(x, quantizer.smoothing_factors(), axis)
         if not self.histograms[quantizer].add(x, self.method != "minmax"):
             raise CalibrationError(
                 f"{quantizer.name} saw NaN or infinity, so no range was changed. Check the "
                 "calibration data, or keep that layer in float with Config(keep_float=[...])."
             )
 
-    def see_layer(self, site: LayerCall) -> None:
+    def see_layer(self, call: LayerCall) -> None:
         if not self.tunes_weights:
             return
-        x, layout, quantizer = site.input, site.layer.layout, site.layer.quantizer
+        x, layout, quantizer = call.input, call.layer.layout, call.layer.quantizer
         has_values = layout.kind != "embedding" and x.numel() > 0
         if has_values and not x.sum(dtype=torch.float32).isfinite():
             raise CalibrationError(
-                f"{site.layer.name} saw NaN or infinity, so nothing was changed. Check the "
+                f"{call.layer.name} saw NaN or infinity, so nothing was changed. Check the "
                 "calibration data."
             )
-        if site.is_balanced and site.grid is not None and site.grid.is_balanced:
-            x = balanced(x, site.grid.balance, layout.channel_axis)
+        x = call.smoothed_input(x)
         if quantizer not in self.errors:
-            weights.tune_clip(site, x if self.is_alone else None)
-            self.errors[quantizer] = weights.MeanError(site)
+            weights.tune_clip(call, x if self.is_alone else None)
+            self.errors[quantizer] = weights.MeanError(call)
         if has_values:
-            self.errors[quantizer].add(site, x)
+            self.errors[quantizer].add(call, x)
 
     def finish(self) -> None:
         for quantizer, histogram in self.histograms.items():
-            quantizer.set_range(*histogram.range(self.method, quantizer.format))
+            quantizer.set_range(*histogram.range(self.method, quantizer.format.codes))
         for error in self.errors.values():
             error.apply()
         distributed.merge_calibration(self.store)

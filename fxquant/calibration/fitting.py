@@ -1,15 +1,12 @@
 """Fits one layer's integer weights to the outputs that it should give."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fxquant.calibration.patches import patches_of
 from fxquant.calibration.rounding import Codes, polish, round_in_turn
 from fxquant.errors import CalibrationError
-from fxquant.layers.quantizer import balanced
-from fxquant.layers.weight_quantizer import per_row
+from fxquant.layers.affine import nearest_steps, per_row
 from fxquant.layers.weighted import LayerCall
 
 _DAMPING = 0.01
@@ -22,19 +19,14 @@ class LayerFit:
     """Sums over samples, for each group: x is a quantized input patch, e what the output lacks."""
 
     def __init__(self) -> None:
-        self.site: LayerCall | None = None
+        self.call: LayerCall | None = None
         self.count = 0
-        self.xx: Any = 0
-        self.xe: Any = 0
-        self.x: Any = 0
-        self.e: Any = 0
+        self.xx = self.xe = self.x = self.e = torch.zeros(())
 
     def add(self, wanted: LayerCall, given: LayerCall) -> None:
         if wanted.input.shape != given.input.shape or not given.input.numel():
             return  # rounding has changed which boxes a detector keeps
-        self.site, layout, exact = given, given.layer.layout, wanted.input
-        if given.is_balanced and given.grid is not None and given.grid.is_balanced:
-            exact = balanced(exact, given.grid.balance, layout.channel_axis)
+        self.call, layout, exact = given, given.layer.layout, given.smoothed_input(wanted.input)
         rows = given.rows()
         weight = rows.reshape(layout.groups, -1, rows[0].numel())
         lead = (-1, *exact.shape[layout.channel_axis :])
@@ -50,9 +42,9 @@ class LayerFit:
             self.count = self.count + x.shape[1]
 
     def apply(self) -> None:
-        if self.site is None:
+        if self.call is None:
             return
-        site, quantizer = self.site, self.site.layer.quantizer
+        call, quantizer = self.call, self.call.layer.quantizer
         if not self.xx.isfinite().all():
             raise CalibrationError(
                 f"{quantizer.name} saw NaN or infinity, so nothing was changed. Check the data."
@@ -66,37 +58,35 @@ class LayerFit:
         caution = 1e-4 + xx.shape[1] / self.count
         floor = 1e-6 * mean_x.square().amax() + 1e-12
         diagonal += _DAMPING * diagonal + caution * diagonal.mean(1, keepdim=True) + floor
-        rows = site.rows()
+        rows = call.rows()
         weight = rows.reshape(len(xx), -1, xx.shape[1])
         fitted = _requantize(
-            site, weight + torch.cholesky_solve(xe, torch.linalg.cholesky(xx)).mT, xx
+            call, weight + torch.cholesky_solve(xe, torch.linalg.cholesky(xx)).mT, xx
         )
         drift = ((weight - fitted) @ mean_x[:, :, None]).flatten()
-        quantizer.correction[: len(rows)] = (mean_e.flatten() + drift) * fitted.flatten(0, 1).any(1)
-        quantizer.refresh()
+        quantizer.set_correction((mean_e.flatten() + drift) * fitted.flatten(0, 1).any(1))
 
 
-def _requantize(site: LayerCall, ideal: Tensor, covariance: Tensor) -> Tensor:
+def _requantize(call: LayerCall, ideal: Tensor, covariance: Tensor) -> Tensor:
     """Set the layer's ranges and offsets to come nearest to ``ideal``. Returns what they give."""
-    quantizer, (groups, count, _) = site.layer.quantizer, ideal.shape
-    number_format, quantizer.offsets = quantizer.format, quantizer.offsets.new_zeros(0)
-    rows, _, grid, factor, _ = site.fold()
+    quantizer, (groups, count, _) = call.layer.quantizer, ideal.shape
+    quantizer.clear_offsets()
+    number_format, (rows, _, qparams, fit, factor, _) = quantizer.format.codes, call.fold()
     factor = rows.new_ones(len(rows)) if factor is None else factor
     is_alive = factor.abs() > 1e-12
-    unit = (grid.scale / torch.where(is_alive, factor, 1.0)).view(groups, count, 1)
-    may_stretch = number_format.has_free_scales and number_format.bits <= _WIDEST_STRETCHED
+    unit = (qparams.scale / torch.where(is_alive, factor, 1.0)).view(groups, count, 1)
+    may_stretch = number_format.has_free_scales and number_format.dtype.bits <= _WIDEST_STRETCHED
     stretches = rows.new_tensor(_STRETCHES if may_stretch else [1.0])
     # Each row is rounded once for each stretch, all at the same time.
     lowest, highest = [
-        torch.as_tensor(end).to(rows).expand(len(rows)).reshape(groups, count) for end in grid[1:]
+        torch.as_tensor(end).to(rows).expand(len(rows)).reshape(groups, count)
+        for end in qparams[1:]
     ]
     exact = torch.cat([ideal / (unit * stretch) for stretch in stretches], 1)
     steps = round_in_turn(
         exact,
         covariance,
-        Codes(
-            lowest.repeat(1, len(stretches)), highest.repeat(1, len(stretches)), number_format.bits
-        ),
+        Codes(lowest.repeat(1, len(stretches)), highest.repeat(1, len(stretches)), number_format),
     )
     errors = ((steps - exact) @ covariance * (steps - exact)).sum(2).view(groups, -1, count)
     best = (errors * stretches.square()[:, None]).argmin(1)
@@ -104,12 +94,11 @@ def _requantize(site: LayerCall, ideal: Tensor, covariance: Tensor) -> Tensor:
         :, 0
     ]
     unit = unit * stretches[best][:, :, None]
-    steps = polish(steps, ideal / unit, covariance, Codes(lowest, highest, number_format.bits))
+    steps = polish(steps, ideal / unit, covariance, Codes(lowest, highest, number_format))
     if may_stretch:
-        quantizer.log_clip[: len(rows)] += stretches[best].flatten().log()
-        quantizer.refresh()
-    nearest = rows / per_row(site.fold().grid.scale, rows)
-    nearest = nearest.gt(0) * 2.0 - 1 if number_format.bits == 1 else nearest.round()
+        earlier = 0 if fit.log_clip is None else fit.log_clip[: len(rows)]
+        quantizer.set_log_clip(earlier + stretches[best].flatten().log())
+    nearest = nearest_steps(rows, call.fold().qparams, number_format)
     offsets = (steps.reshape(rows.shape) - nearest) * per_row(factor.sign() * is_alive, rows)
-    quantizer.offsets = offsets.clamp(-127, 127).to(torch.int8)
+    quantizer.set_offsets(offsets.clamp(-127, 127).to(torch.int8), call.layer.layout)
     return steps * unit * is_alive.view(groups, count, 1)

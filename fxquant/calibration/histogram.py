@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from fxquant.layers import rounding
-from fxquant.spec.formats import ActivationFormat
+from fxquant.layers import affine
+from fxquant.spec.number_format import NumberFormat
 
 _BINS = 4096
 _PERCENTILE = 99.99
@@ -21,14 +21,14 @@ class Histogram:
 
     def add(self, x: Tensor, needs_counts: bool) -> bool:
         """False, with nothing added, if a value is not finite."""
-        low, high = map(float, rounding.extremes(x))
+        low, high = map(float, affine.extremes(x))
         if not (math.isfinite(low) and math.isfinite(high)):
             return False
         self.low, self.high = min(self.low, low), max(self.high, high)
         if needs_counts and (largest := max(-low, high)) > 0:
             self.widen(2.0 ** math.ceil(math.log2(largest)))
             counts = torch.histc(x.float(), _BINS, -self.reach, self.reach).cpu().double()
-            # Zero is on every grid, so the many zeros after a ReLU must not count as errors.
+            # Zero is always exact, so the many zeros after a ReLU must not count as errors.
             counts[_BINS // 2] = counts[_BINS // 2 + 1]
             self.counts += counts
         return True
@@ -40,9 +40,9 @@ class Histogram:
             self.counts = torch.nn.functional.pad(merged, (_BINS // 4, _BINS // 4))
             self.reach *= 2
 
-    def range(self, method: str, number_format: ActivationFormat) -> tuple[float, float]:
+    def range(self, method: str, number_format: NumberFormat) -> tuple[float, float]:
         low, high = min(self.low, 0.0), max(self.high, 0.0)
-        if method == "minmax" or not self.counts.any() or number_format.bits > 10:
+        if method == "minmax" or not self.counts.any() or number_format.dtype.bits > 10:
             return low, high
         centres = (torch.arange(_BINS, dtype=torch.float64) + 0.5 - _BINS / 2) * (
             2 * self.reach / _BINS
@@ -56,7 +56,7 @@ class Histogram:
 
 
 def _least_squares(
-    centres: Tensor, counts: Tensor, low: float, high: float, number_format: ActivationFormat
+    centres: Tensor, counts: Tensor, low: float, high: float, number_format: NumberFormat
 ) -> tuple[float, float]:
     """Trades the error of clipping against that of rounding, over all pairs of ends."""
     shrink = torch.logspace(0, -1.5, 96, dtype=torch.float64)
@@ -66,7 +66,7 @@ def _least_squares(
         lows = -highs
     under = ((lows[:, None] - centres).clamp_min(0).square() * counts).sum(1)
     over = ((centres - highs[:, None]).clamp_min(0).square() * counts).sum(1)
-    step = (highs - lows[:, None]) / ((1 << number_format.bits) - 1)
+    step = (highs - lows[:, None]) / ((1 << number_format.dtype.bits) - 1)
     errors = under[:, None] + over + counts.sum() * step.square() / 12
     if number_format.symmetric:
         best = int(errors.diagonal().argmin())

@@ -9,9 +9,9 @@ from fxquant.layers.weighted import LayerCall
 KINDS = ("linear", "conv1d", "conv2d", "conv3d")
 
 
-def patches_of(x: Tensor, site: LayerCall, rows: Tensor, most: int | None = None) -> Tensor:
+def patches_of(x: Tensor, call: LayerCall, rows: Tensor, most: int | None = None) -> Tensor:
     """What each output position reads, as (groups, positions, columns). ``most`` takes a sample."""
-    layout, options, size = site.layer.layout, site.options, rows.shape[2:]
+    layout, options, size = call.layer.layout, call.options, rows.shape[2:]
     if layout.kind == "linear":
         return _sampled(x, 1, most)[None]
     strides, padding, dilations = layout.geometry(options, size)

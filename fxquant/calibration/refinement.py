@@ -6,19 +6,20 @@ rounded one by one, and each one's error is passed on to the rest, as in GPTQ.
 """
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
 
 from fxquant.analysis import batches
-from fxquant.analysis.listening import evaluating, listening, undone_on_error
+from fxquant.analysis.listening import evaluating, listening
 from fxquant.calibration import patches
 from fxquant.calibration.fitting import LayerFit
+from fxquant.calibration.undoing import undone_on_error
 from fxquant.errors import NotCalibratedError
+from fxquant.layers.switches import Switches
 from fxquant.layers.weighted import Layer, LayerCall
-from fxquant.prepared.control import trainable_store
-from fxquant.prepared.store import Store
+from fxquant.prepared.parts import trainable_parts
 
 _MOST_COLUMNS = 16384  # the covariance of a wider layer would not fit in memory
 
@@ -34,26 +35,48 @@ def refine(
     *,
     max_batches: int | None = None,
 ) -> None:
-    """Adapt the rounding of a calibrated model's weights to unlabelled data.
+    """Adapt the rounding of a calibrated model's weights to unlabelled data, as GPTQ does.
 
     It reads ``loader`` once for each layer, and holds one layer's statistics at a time.
+
+    Args:
+        prepared: A calibrated model.
+        loader: Yields batches: tensors, ``(x, y)`` pairs or dicts.
+        forward: For any other kind of batch, a function that takes the model and a batch.
+        max_batches: Use only this many.
+
+    Raises:
+        NotCalibratedError: A quantizer has seen no data.
+        CalibrationError: ``loader`` is an iterator, or a batch is unusable. The model is then as
+            it was.
+
+    Example:
+        >>> import torch, fxquant
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(8, 4)
+        >>> prepared = fxquant.auto_prepare(model, config=fxquant.Config(weight_bits=4))
+        >>> fxquant.calibrate(prepared, [x])
+        >>> fxquant.refine(prepared, [x])
     """
-    store = trainable_store(prepared, "refine")
+    parts = trainable_parts(prepared, "refine")
+    switches = parts.store.switches
     batches.refuse_iterator(loader, "refine")
-    with undone_on_error(store), evaluating(store):
+    with undone_on_error(parts.store), evaluating(parts.root):
         calls: dict[Layer, int] = {}
 
-        def count(site: LayerCall) -> None:
-            if site.grid is not None and not site.grid.is_calibrated:
+        def count(call: LayerCall) -> None:
+            if (before := call.input_quantizer) is not None and not before.is_calibrated:
                 raise NotCalibratedError(
-                    f"{site.grid.name} has seen no data. Run fxquant.calibrate(prepared, loader) "
+                    f"{before.name} has seen no data. Run fxquant.calibrate(prepared, loader) "
                     "before refine()."
                 )
-            rows = site.rows()
-            if site.layer.layout.kind in patches.KINDS and rows[0].numel() <= _MOST_COLUMNS:
-                calls[site.layer] = calls.get(site.layer, 0) + 1
+            rows = call.rows()
+            can_be_fitted = (
+                call.layer.layout.kind in patches.KINDS and rows[0].numel() <= _MOST_COLUMNS
+            )
+            if can_be_fitted and rows.numel() == call.layer.quantizer.offsets.numel():
+                calls[call.layer] = calls.get(call.layer, 0) + 1
 
-        with listening(store, False, count):
+        with listening(switches, False, count):
             batches.feed_all(prepared, loader, forward, "Refining", 1)
         for layer in batches.with_progress(calls, "Refining"):
             fit = LayerFit()
@@ -63,7 +86,7 @@ def refine(
                     batches.feed(prepared, batch, forward, index)
 
                 floats, rounded = (
-                    _calls_of(layer, calls[layer], store, q, run) for q in (False, True)
+                    _calls_of(layer, calls[layer], switches, q, run) for q in (False, True)
                 )
                 for wanted, given in zip(floats, rounded, strict=False):
                     fit.add(wanted, given)
@@ -71,17 +94,17 @@ def refine(
 
 
 def _calls_of(
-    layer: Layer, count: int, store: Store, quantizing: bool, run: Any
+    layer: Layer, count: int, switches: Switches, quantizing: bool, run: Callable[[], None]
 ) -> list[LayerCall]:
-    sites = []
+    calls = []
 
-    def catch(site: LayerCall) -> None:
-        if site.layer is layer:
-            site.input = site.input.clone()
-            sites.append(site)
-            if len(sites) == count:
+    def catch(call: LayerCall) -> None:
+        if call.layer is layer:
+            call.input = call.input.clone()
+            calls.append(call)
+            if len(calls) == count:
                 raise _Reached
 
-    with listening(store, quantizing, catch), contextlib.suppress(_Reached):
+    with listening(switches, quantizing, catch), contextlib.suppress(_Reached):
         run()
-    return sites
+    return calls

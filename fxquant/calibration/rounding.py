@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fxquant.layers.affine import round_
+from fxquant.spec.number_format import NumberFormat
+
 _BLOCK = 64
 _POLISHING_ROUNDS = 2
 _ROUNDING_HARM = 0.004  # beside that of clipping, in squared steps
@@ -13,14 +16,10 @@ _ROUNDING_HARM = 0.004  # beside that of clipping, in squared steps
 class Codes(NamedTuple):
     lowest: Tensor
     highest: Tensor
-    bits: int
+    format: NumberFormat
 
     def nearest(self, exact: Tensor) -> Tensor:
-        return (
-            exact.gt(0) * 2.0 - 1
-            if self.bits == 1
-            else exact.round().clamp_(self.lowest, self.highest)
-        )
+        return round_(exact.clone(), self.format.rounding).clamp_(self.lowest, self.highest)
 
 
 def round_in_turn(steps: Tensor, covariance: Tensor, codes: Codes) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from fxquant.calibration import patches
-from fxquant.layers.weight_quantizer import per_row
+from fxquant.layers.affine import per_row
+from fxquant.layers.weight_quantizer import Fit
 from fxquant.layers.weighted import LayerCall, compute
 
 _WIDEST_CLIPPED = 5  # with more bits, clipping a weight costs more than it gains
@@ -18,37 +19,35 @@ _MOST_COLUMNS = 600
 _MOST_SAMPLES, _MOST_ELEMENTS = 8192, 1 << 24
 
 
-def tune_clip(site: LayerCall, x: Tensor | None) -> None:
+def tune_clip(call: LayerCall, x: Tensor | None) -> None:
     """Give each row the range with the least error in the output for ``x``, or in the weight."""
-    quantizer, rows, factor = site.layer.quantizer, site.rows(), site.factor()
-    covariance = None if x is None else _covariance(site, x, rows)
+    quantizer, rows, factor = call.layer.quantizer, call.rows(), call.factor()
+    covariance = None if x is None else _covariance(call, x, rows)
     is_narrow = quantizer.format.bits <= _WIDEST_CLIPPED
     if not is_narrow and covariance is None:
         return
     if factor is not None:
         rows = rows * per_row(factor, rows)
-    quantizer.is_clipped, errors = True, []
+    errors = []
     clips = torch.tensor(_CLIPS if is_narrow else _NUDGES, device=rows.device)
     for clip in clips:
-        grid = quantizer.grid(rows, site.layer.layout.is_depthwise(rows), clip)
-        error = weighted = quantizer.fake(rows, grid) - rows
+        qparams = quantizer.qparams(rows, call.layer.layout, fit := Fit(log_clip=clip[None]))
+        error = weighted = quantizer.fake_quantize(rows, qparams, fit) - rows
         if covariance is not None:
             error = error.reshape(len(covariance), -1, covariance.shape[1])
             weighted = error @ covariance
-        errors.append((error * weighted).reshape(len(grid.scale), -1).sum(1))
-    best = clips[torch.stack(errors).argmin(0)]
-    quantizer.log_clip[: len(best)] = best
-    quantizer.refresh()
+        errors.append((error * weighted).reshape(len(qparams.scale), -1).sum(1))
+    quantizer.set_log_clip(clips[torch.stack(errors).argmin(0)])
 
 
-def _covariance(site: LayerCall, x: Tensor, rows: Tensor) -> Tensor | None:
+def _covariance(call: LayerCall, x: Tensor, rows: Tensor) -> Tensor | None:
     """Of the inputs that each group of rows reads, if there are enough samples to tell."""
-    layout, columns = site.layer.layout, rows[0].numel()
+    layout, columns = call.layer.layout, rows[0].numel()
     if layout.kind not in patches.KINDS or columns > _MOST_COLUMNS or not x.numel():
         return None
     x = x.float().reshape(-1, *x.shape[layout.channel_axis :])
     most = min(_MOST_SAMPLES, _MOST_ELEMENTS // (layout.groups * columns))
-    samples = patches.patches_of(x, site, rows, most)
+    samples = patches.patches_of(x, call, rows, most)
     if samples.shape[1] < 2 * columns:
         return None
     samples = samples - samples.mean(1, keepdim=True)  # the bias correction takes up the means
@@ -61,20 +60,19 @@ def _covariance(site: LayerCall, x: Tensor, rows: Tensor) -> Tensor | None:
 class MeanError:
     """The mean, for each output channel, of what rounding a weight adds to a layer's output."""
 
-    def __init__(self, site: LayerCall) -> None:
-        self.quantizer, self.total, self.count = site.layer.quantizer, torch.zeros(()), 0
+    def __init__(self, call: LayerCall) -> None:
+        self.quantizer, self.total, self.count = call.layer.quantizer, torch.zeros(()), 0
 
-    def add(self, site: LayerCall, x: Tensor) -> None:
-        layout = site.layer.layout
-        error = layout.from_rows(site.fake_rows() - site.rows())
+    def add(self, call: LayerCall, x: Tensor) -> None:
+        layout = call.layer.layout
+        error = layout.from_rows(call.fake_rows() - call.rows())
         if layout.kind == "linear" or x.dim() < layout.rank:
             x = x.reshape(-1, *x.shape[layout.channel_axis :])
         # The layer is linear, so one mean sample stands for the batch.
-        output = compute(layout, x.float().mean(0, keepdim=True), error, None, site.options)
+        output = compute(layout, x.float().mean(0, keepdim=True), error, None, call.options)
         self.total = self.total + len(x) * output.reshape(output.shape[1], -1).mean(1)
         self.count += len(x)
 
     def apply(self) -> None:
         if self.count:
-            self.quantizer.correction[: len(self.total)] = -self.total / self.count
-            self.quantizer.refresh()
+            self.quantizer.set_correction(-self.total / self.count)

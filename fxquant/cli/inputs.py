@@ -1,15 +1,18 @@
 """Example inputs from their shapes on the command line."""
 
 import inspect
+import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ModelError, suggest
 
+MOST_ELEMENTS = 1 << 28  # in all inputs together: 1 GiB of float32
+MOST_AXES = 16
+LONGEST_SPEC = 200
 _FLOATS = ("float32", "float", "float16", "half", "bfloat16", "float64", "double")
 _DTYPES = {
     name: getattr(torch, name)
@@ -23,18 +26,28 @@ _SPEC = re.compile(
 )
 
 
-def example_from(specs: Sequence[str], model: nn.Module) -> Any:
+def example_from(
+    specs: Sequence[str], model: nn.Module
+) -> tuple[Tensor, ...] | dict[str, Tensor] | None:
     if not specs:
         return None
     generator = torch.Generator().manual_seed(0)
-    parsed = [_parse(spec, generator) for spec in specs]
+    inputs = [_parse(spec) for spec in specs]
+    if sum(math.prod(shape) for _, shape, _ in inputs) > MOST_ELEMENTS:
+        raise ModelError(
+            f"--input asks for more than {MOST_ELEMENTS:,} values in all. Check the sizes, or take "
+            "a smaller batch."
+        )
+    parsed = [(name, _tensor(shape, dtype, generator)) for name, shape, dtype in inputs]
     if not any(name for name, _ in parsed):
         return tuple(tensor for _, tensor in parsed)
     positional = iter(inspect.signature(model.forward).parameters)
     return {name or next(positional, ""): tensor for name, tensor in parsed}
 
 
-def _parse(spec: str, generator: torch.Generator) -> tuple[str | None, Tensor]:
+def _parse(spec: str) -> tuple[str | None, list[int], torch.dtype]:
+    if len(spec) > LONGEST_SPEC:
+        raise ModelError(f"--input is over {LONGEST_SPEC} characters long. Write 1x3x224x224.")
     found = _SPEC.fullmatch(spec.strip())
     if found is None:
         raise ModelError(f"--input '{spec}' is not a shape. Write 1x3x224x224, or ids=1x16:int64.")
@@ -44,6 +57,12 @@ def _parse(spec: str, generator: torch.Generator) -> tuple[str | None, Tensor]:
     shape, dtype = [int(size) for size in re.findall(r"\d+", found["shape"])], _DTYPES[name]
     if 0 in shape:
         raise ModelError(f"--input '{spec}' has an axis of size 0. Give the size of a real input.")
+    if len(shape) > MOST_AXES:
+        raise ModelError(f"--input '{spec}' has more than {MOST_AXES} axes. Check the shape.")
+    return found["name"], shape, dtype
+
+
+def _tensor(shape: list[int], dtype: torch.dtype, generator: torch.Generator) -> Tensor:
     if dtype.is_floating_point:
-        return found["name"], torch.rand(shape, generator=generator).to(dtype)
-    return found["name"], torch.ones(shape, dtype=dtype)  # a valid token id, and a valid mask
+        return torch.rand(shape, generator=generator).to(dtype)
+    return torch.ones(shape, dtype=dtype)  # a valid token id, and a valid mask

@@ -16,6 +16,8 @@ import torch
 from torch import nn
 
 from fxquant.errors import Error, ModelError, first_line, suggest
+from fxquant.util.files import user_path
+from fxquant.util.torch_private import COMPILED_CHILD
 
 _FORMS = "torchvision:NAME, timm:NAME, hf:NAME, package.module:attr or file.py:attr"
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
@@ -27,7 +29,7 @@ def load_model(
     keywords = dict(map(_keyword, arguments))
     source, _, name = spec.rpartition(":")
     try:
-        if Path(spec).is_file() and not spec.endswith(".py"):
+        if user_path(spec).is_file() and not spec.endswith(".py"):
             model = _unpickled(spec, allow_pickle)
         elif source.lower() in _HUBS:
             model = _HUBS[source.lower()](name, keywords)
@@ -55,7 +57,7 @@ def load_model(
     return model
 
 
-def _keyword(text: str) -> tuple[str, Any]:
+def _keyword(text: str) -> tuple[str, object]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip().isidentifier():
         raise ModelError(f"--arg '{text}' is not KEY=VALUE. Write, for one, --arg num_classes=10.")
@@ -64,11 +66,11 @@ def _keyword(text: str) -> tuple[str, Any]:
         return key.strip(), words[value.lower()] if value.lower() in words else ast.literal_eval(
             value
         )
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, MemoryError, RecursionError):
         return key.strip(), value
 
 
-def _package(name: str) -> Any:
+def _package(name: str) -> ModuleType:
     if importlib.util.find_spec(name) is None:
         raise ModelError(f"The package {name} is not installed. Run pip install {name}.")
     return importlib.import_module(name)
@@ -110,7 +112,9 @@ _HUBS: dict[str, Callable[[str, dict[str, Any]], nn.Module]] = {
 
 
 def _from_code(source: str, attribute: str, keywords: dict[str, Any]) -> Any:
-    found: Any = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    found: Any = (
+        _import_file(user_path(source)) if source.endswith(".py") else _import_module(source)
+    )
     for part in attribute.split("."):
         if not hasattr(found, part):
             names = [name for name, value in vars(found).items() if callable(value)]
@@ -157,16 +161,16 @@ def _unpickled(path: str, is_allowed: bool) -> Any:
             "--allow-pickle. If it is a state_dict, name the model and pass it as --weights."
         )
     sys.path.append(os.getcwd())
-    return torch.load(path, map_location="cpu", weights_only=False)
+    return torch.load(user_path(path), map_location="cpu", weights_only=False)
 
 
 def _load_weights(model: nn.Module, path: str) -> None:
     try:
         if path.endswith(".safetensors"):
             _package("safetensors")
-            state = importlib.import_module("safetensors.torch").load_file(path)
+            state = importlib.import_module("safetensors.torch").load_file(user_path(path))
         else:
-            state = torch.load(path, map_location="cpu", weights_only=True)
+            state = torch.load(user_path(path), map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         raise ModelError(
             f"{path} is not a plain state_dict. Save model.state_dict() and pass that."
@@ -182,13 +186,18 @@ def _load_weights(model: nn.Module, path: str) -> None:
     state = next(
         (state[key] for key in _WRAPPER_KEYS if isinstance(state.get(key), Mapping)), state
     )
-    for prefix in ("module.", "_orig_mod.", "model."):
+    if odd := [key for key in state if not isinstance(key, str)]:
+        raise ModelError(
+            f"{path} has a key of type {type(odd[0]).__name__}, so it is no state_dict. Save "
+            "model.state_dict() and pass that."
+        )
+    for prefix in ("module.", f"{COMPILED_CHILD}.", "model."):
         if all(key.startswith(prefix) for key in state) and not hasattr(model, prefix[:-1]):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
     try:
         model.load_state_dict({k: v for k, v in state.items() if not k.startswith("fxquant.")})
     except RuntimeError as error:
-        detail = " ".join(str(error).split()[4:])[:300]
+        detail = " ".join(str(error).split())[:340]
         raise ModelError(
-            f"{path} does not fit {detail} Check the model and its --arg values."
+            f"{path} does not fit the model. {detail} Check the model and its --arg values."
         ) from error

@@ -1,4 +1,4 @@
-"""``convert``: a copy of a prepared model with integer weights and fixed grids."""
+"""``convert``: a copy of a prepared model with integer weights and fixed qparams."""
 
 import warnings
 
@@ -11,32 +11,55 @@ from fxquant.conversion.weights import replace_float_weights
 from fxquant.errors import FallbackWarning
 from fxquant.layers.integer import FixedQuantizer
 from fxquant.layers.quantizer import Quantizer
+from fxquant.layers.switches import Switches
 from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.layers.weighted import Layer
-from fxquant.prepared.control import trainable_store
-from fxquant.prepared.root import root_of, store_of
-from fxquant.prepared.store import Store
+from fxquant.prepared import header
+from fxquant.prepared.parts import Parts, parts_of, trainable_parts
+from fxquant.prepared.usage import Usage
 from fxquant.util.copying import structural_copy
+from fxquant.util.torch_private import (
+    child_table,
+)
 
 
 def convert(prepared: nn.Module) -> fx.GraphModule:
     """Return a new model, on the CPU and in eval mode, that computes what ``prepared`` simulates.
 
-    Its weights are integers, with BatchNorm folded in. ``prepared`` is not changed.
+    Its weights are integers, with BatchNorm folded in. It still computes in float: the speed
+    comes from ``lower`` or ``export``.
+
+    Args:
+        prepared: A calibrated or trained model. It is not changed.
+
+    Raises:
+        NotCalibratedError: A quantizer that the result needs has seen no data.
+        ModelError: The model is not a prepared one, or its weights are not finite.
+
+    Example:
+        >>> import torch, fxquant
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(8, 4)
+        >>> prepared = fxquant.auto_prepare(model)
+        >>> fxquant.calibrate(prepared, [x])
+        >>> torch.int8 in {tensor.dtype for tensor in fxquant.convert(prepared).buffers()}
+        True
     """
-    model = structural_copy(root_of(trainable_store(prepared, "convert")), clone=True)
+    model = structural_copy(trainable_parts(prepared, "convert").root, clone=True)
     model.cpu().eval()
-    store = store_of(model, "convert")
-    store.recipe = recipes.recipe_of(store)
+    parts = parts_of(model, "convert")
+    parts.recipe = recipes.recipe_of(parts)
     with torch.no_grad():
-        baking.bake_computed_weights(store)
-        unreached = readiness.keep_calibrated_graphs(store)
-        converter = GraphConverter(store)
-        for region in store.regions.values():
+        built = [region for region in parts.regions.values() if region.variants]
+        if baking.bake_computed_weights(model):  # the graphs still compute those weights
+            for region in built:
+                region.variants = []
+        unreached = readiness.keep_calibrated_graphs(parts.regions, built, parts.store)
+        converter = GraphConverter(parts.store)
+        for region in parts.regions.values():
             for variant in region.variants:
                 converter.convert(region, variant)
-        replace_float_weights(store, converter)
-    _finish(store)
+        replace_float_weights(parts, converter)
+    _finish(parts)
     if unreached:
         warnings.warn(
             f"{len(unreached)} of the model's parts saw no data, and stay in float (first: "
@@ -46,16 +69,17 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
         )
     for parameter in model.parameters():
         parameter.detach_()
-    return model
+    return model  # type: ignore[return-value]
 
 
-def _finish(store: Store) -> None:
-    for attribute, module in list(store._modules.items()):
+def _finish(parts: Parts) -> None:
+    store, modules = parts.store, child_table(parts.store)
+    for attribute, module in list(modules.items()):
         if isinstance(module, Quantizer) and module.is_calibrated:
-            store._modules[attribute] = FixedQuantizer(module).eval()
-        elif isinstance(module, Quantizer | Layer | WeightQuantizer):
-            del store._modules[attribute]
-    for region in store.regions.values():
+            modules[attribute] = FixedQuantizer(module).eval()
+        elif isinstance(module, Quantizer | Layer | WeightQuantizer | Switches | Usage):
+            del modules[attribute]
+    for region in parts.regions.values():
         region.builder = None
         for variant in region.variants:  # folded BatchNorms and float weights are gone
             guards = variant.guards
@@ -63,5 +87,5 @@ def _finish(store: Store) -> None:
             guards.attributes = [
                 (m, name, value) for m, name, value in guards.attributes if name != "bias"
             ]
-    store.is_converted, store.weights_by_id = True, {}
-    store.switches.quantizing = True
+    store.is_converted, parts.weights.by_id, parts.step.optimizer_watch = True, {}, None
+    store.close(header.pack(header.describe(parts.target, parts.config, None)))

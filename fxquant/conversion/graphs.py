@@ -6,21 +6,22 @@ from dataclasses import dataclass
 import torch
 from torch import fx, nn
 
+from fxquant.ir.facts import CallFacts, call_facts, set_call_facts
 from fxquant.layers.integer import IntegerLayer
 from fxquant.layers.weighted import LayerCall
 from fxquant.normalize.constants import fetch
 from fxquant.prepared.interception import PythonCall
+from fxquant.prepared.layer_calls import OPERAND_KEYWORDS, layer_call_at
 from fxquant.prepared.program import Program
 from fxquant.prepared.region import Region, Variant
-from fxquant.prepared.sites import OPERAND_KEYWORDS, layer_call_at
-from fxquant.prepared.store import STORE, Store
+from fxquant.prepared.store import INTEGER, STORE, Store
 
 
 @dataclass
 class Use:
     """One way in which a graph uses a weight."""
 
-    site: LayerCall
+    call: LayerCall
     layer: IntegerLayer
 
 
@@ -40,53 +41,51 @@ class GraphConverter:
         for node in variant.program.graph.nodes:
             inputs = {value: values[value] for value in node.all_input_nodes}
             # Runtimes know an op as integer by the quantizer right before it.
-            for index, quantizer in node.meta.get("grids", ()):
+            for index, quantizer in call_facts(node).quantized_inputs:
                 value = node.all_input_nodes[index]
                 if (value, quantizer) not in restated:
                     restated[value, quantizer] = graph.create_node(
                         "call_module", quantizer, (values[value],)
                     )
                 inputs[value] = restated[value, quantizer]
-            if site := layer_call_at(node, module):
+            if call := layer_call_at(node, module):
                 options = {k: v for k, v in node.kwargs.items() if k not in OPERAND_KEYWORDS}
                 args, options = fx.node.map_arg((node.args[:1], options), inputs.__getitem__)
                 values[node] = graph.create_node(
-                    "call_module", self._layer(site), args, options, node.name
+                    "call_module", self._layer(call), args, options, node.name
                 )
                 operands.update(values[value] for value in _constant_operands(node))
             else:
                 values[node] = graph.node_copy(node, inputs.__getitem__)
-            values[node].meta = {
-                key: node.meta[key] for key in ("name", "kind") if key in node.meta
-            }
+            set_call_facts(values[node], CallFacts(call_facts(node).name, call_facts(node).kind))
         for node in reversed(list(graph.nodes)):
             if node in operands and not node.users:
                 graph.erase_node(node)
         self._note_reads(graph, module)
         variant.program = Program(graph)
 
-    def _layer(self, site: LayerCall) -> str:
+    def _layer(self, call: LayerCall) -> str:
         def build() -> IntegerLayer:
-            self.record(Use(site, layer := IntegerLayer(site)))
+            self.record(Use(call, layer := IntegerLayer(call)))
             return layer
 
-        norm_key = None if site.norm is None else id(site.norm.running_mean)
+        norm_key = None if call.norm is None else id(call.norm.running_mean)
         key = (
-            site.layer.layout,
+            call.layer.layout,
             norm_key,
-            site.grid and site.grid.name,
-            site.is_balanced,
-            bool(site.into),
+            call.input_quantizer and call.input_quantizer.name,
+            bool(call.is_smoothed),
+            call.equalizer is not None,
         )
-        return f"{STORE}.{self.store.provide('integer', site.layer.name, build, *key)}"
+        return f"{STORE}.{self.store.provide(INTEGER, call.layer.name, build, *key)}"
 
     def record(self, use: Use) -> None:
-        uses = self.uses[id(use.site.weight)]
+        uses = self.uses[id(use.call.weight)]
         for earlier in uses:  # tied weights stay one tensor
             if torch.equal(earlier.layer.codes, use.layer.codes):
                 use.layer.codes = earlier.layer.codes
         uses.append(use)
-        self.fold_counts[id(use.site.norm)] += 1
+        self.fold_counts[id(use.call.norm)] += 1
 
     def _note_reads(self, graph: fx.Graph, module: nn.Module) -> None:
         def is_python(user: fx.Node) -> bool:

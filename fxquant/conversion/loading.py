@@ -1,89 +1,130 @@
 """``load``: reads a converted model's checkpoint, without running any code from the file."""
 
 import os
-import pickle
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
-from fxquant.conversion import convert
-from fxquant.errors import CheckpointError, ConfigError, FallbackWarning, first_line
+from fxquant.conversion import convert, pt_file
+from fxquant.conversion.architecture import architecture_of, first_difference
+from fxquant.errors import (
+    CheckpointError,
+    ConfigError,
+    FallbackWarning,
+    NotCalibratedError,
+    first_line,
+)
+from fxquant.layers.integer import IntegerLayer
 from fxquant.match.patterns import Pattern
 from fxquant.match.registry import Library
 from fxquant.normalize.names import NameBook
 from fxquant.plan.data import ExampleOutput
-from fxquant.preparation.example_run import ExampleRun
+from fxquant.plan.records import Decisions
 from fxquant.preparation.prepare import Job, usable
-from fxquant.prepared import header
-from fxquant.prepared.root import root_of
+from fxquant.prepared import header, state_v1
+from fxquant.prepared.checkpoints import Mismatch
+from fxquant.prepared.parts import parts_of
 from fxquant.prepared.store import STORE
-from fxquant.spec.config import Config, Selection
+from fxquant.spec.config import Config
+from fxquant.spec.selection import Selection
 from fxquant.spec.targets import Target
-from fxquant.trace.recorder import Refusal
 from fxquant.util.copying import structural_copy
+from fxquant.util.files import FilePath
 
 
 def load(
     path: str | os.PathLike[str], model: nn.Module, patterns: Iterable[Pattern] = ()
 ) -> fx.GraphModule:
-    """Return the converted model that ``export`` wrote to a ``.pt`` file.
+    """Return the converted model that ``export`` wrote to a ``.pt`` file. No code in it runs.
 
-    ``model`` is the float architecture, with any weights; it is not changed. ``patterns`` are
-    those that ``auto_prepare`` was given.
+    Args:
+        path: The file.
+        model: The float architecture, with any weights. It is not changed.
+        patterns: Those that ``auto_prepare`` was given.
+
+    Raises:
+        CheckpointError: The file is missing, damaged, from a later release or for another model.
+        ModelError: ``model`` is no float model.
+
+    Example:
+        >>> import pathlib, tempfile, torch, fxquant
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(8, 4)
+        >>> prepared = fxquant.auto_prepare(model)
+        >>> fxquant.calibrate(prepared, [x])
+        >>> folder = pathlib.Path(tempfile.mkdtemp())
+        >>> fxquant.export(converted := fxquant.convert(prepared), folder / "model.pt", x)
+        >>> torch.equal(fxquant.load(folder / "model.pt", model)(x), converted(x))
+        True
     """
-    stored = _read(path)
-    recipe, model = stored["recipe"], structural_copy(usable(model), clone=True)
-    job = Job(
-        model,
-        Target(**recipe["target"]),
-        Selection(Config(**recipe["config"]), model),
-        Library(patterns),
-        False,
-    )
-    facts = {
-        name: ExampleOutput((1,) * rank, torch.float32 if is_float else torch.int64)
-        for name, (rank, is_float) in recipe["ranks"].items()
-    }
-    python = {name: Refusal(reason) for name, reason in recipe["python"].items()}
+    stored, model = pt_file.read(path), structural_copy(usable(model), clone=True)
+    library = Library(patterns)
     try:
-        store = job.assemble(model, facts, python, ExampleRun(recipe["called"]), NameBook()).store
-        state = {f"{STORE}.{key}": value for key, value in recipe["state"].items()}
-        own = {
-            k: v for k, v in root_of(store).state_dict().items() if not k.startswith(f"{STORE}.")
-        }
-        root_of(store).load_state_dict(own | state)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FallbackWarning)  # it warned when it was converted
-            converted = convert(root_of(store))
-        _untie_codes(converted)
-        converted.load_state_dict(stored["state_dict"])
-    except (CheckpointError, ConfigError, RuntimeError) as error:
+        recipe = _Recipe.of(stored["recipe"])
+        state, architecture = dict(stored["state_dict"]), stored.get("architecture")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(
-            f"{path} was made from another model. {str(error).partition('. Prepare')[0]}."
+            f"{path} is damaged ({first_line(error)}). Export it again."
         ) from error
+    except ConfigError as error:
+        raise CheckpointError(f"{path} cannot be used here: {error}") from error
+    try:
+        converted = _convert_again(model, recipe, library)
+        _untie_codes(converted)
+        converted.load_state_dict(state)
+    except Mismatch as error:
+        raise _another_model(path, error.problem) from error
+    except (ConfigError, NotCalibratedError, RuntimeError) as error:
+        raise _another_model(path, " ".join(str(error).split())[:300].rstrip(".")) from error
+    own = architecture_of(parts_of(converted, "load"))
+    if architecture and (difference := first_difference(architecture, own)):
+        raise _another_model(path, difference)
     return converted
+
+
+@dataclass
+class _Recipe:
+    target: Target
+    config: Config
+    example_outputs: dict[str, ExampleOutput]
+    decisions: Decisions
+    state: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, data: dict[str, Any]) -> "_Recipe":
+        outputs = {
+            name: ExampleOutput((1,) * rank, torch.float32 if is_float else torch.int64)
+            for name, (rank, is_float) in data["ranks"].items()
+        }
+        if state_v1.HEADER_KEY in (state := dict(data["state"])):
+            decisions: Decisions | None = Decisions(1, list(data["python"]), list(data["called"]))
+        elif (decisions := header.unpack(state["header"]).decisions) is None:
+            raise ValueError("it holds no decisions")
+        assert decisions is not None
+        return cls(Target(**data["target"]), Config(**data["config"]), outputs, decisions, state)
+
+
+def _convert_again(model: nn.Module, recipe: _Recipe, library: Library) -> fx.GraphModule:
+    job = Job(model, recipe.target, Selection(recipe.config, model), library, False)
+    job.assemble(model, recipe.example_outputs, {}, None, NameBook(), recipe.decisions)
+    own = {key: t for key, t in model.state_dict().items() if not key.startswith(f"{STORE}.")}
+    model.load_state_dict(own | {f"{STORE}.{key}": value for key, value in recipe.state.items()})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FallbackWarning)  # it warned when it was converted
+        return convert(model)
+
+
+def _another_model(path: FilePath, problem: str) -> CheckpointError:
+    return CheckpointError(
+        f"{path} was made from another model. {problem}. Pass the float model, and the patterns, "
+        "that it was made from."
+    )
 
 
 def _untie_codes(converted: nn.Module) -> None:
     """Codes that are equal for these weights may differ in the file."""
-    for module in converted.get_submodule(STORE).children():
-        if "codes" in module._buffers:
-            module.codes = module.get_buffer("codes").clone()
-
-
-def _read(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        stored = torch.load(path, map_location="cpu", weights_only=True)
-    except (OSError, RuntimeError, EOFError, KeyError, IndexError, pickle.UnpicklingError) as error:
-        raise CheckpointError(
-            f"{path} cannot be read ({first_line(error)}). Is it whole?"
-        ) from error
-    if not isinstance(stored, dict) or "fxquant_format" not in stored:
-        raise CheckpointError(
-            f"{path} was not written by fxquant.export. For a state_dict, use load_state_dict."
-        )
-    header.check_version(stored["fxquant_format"], str(path))
-    return stored
+    for layer in parts_of(converted, "load").store.all_of(IntegerLayer):
+        layer.codes = layer.codes.clone()

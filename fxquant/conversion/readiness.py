@@ -1,29 +1,41 @@
 """Decides whether a model has seen enough data to be converted."""
 
+from collections.abc import Collection, Mapping
+
 from fxquant.errors import NotCalibratedError
 from fxquant.layers.quantizer import Quantizer
-from fxquant.prepared.region import Region, Variant
+from fxquant.prepared.region import Region
 from fxquant.prepared.store import Store
+from fxquant.prepared.usage import Run, Usage
 
 
-def keep_calibrated_graphs(store: Store) -> list[str]:
-    """Leave only the eval graphs that are ready. Returns the parts that no data has reached."""
-    unreached, missing, needed = [], dict[str, None](), set[str]()
-    for region in store.regions.values():
-        _build_for_eval(region)
+def keep_calibrated_graphs(
+    regions: Mapping[str, Region], built: Collection[Region], store: Store
+) -> list[str]:
+    """Leave only the eval graphs that are ready. Returns the parts that no data has reached.
+
+    ``built`` are the regions that have had graphs.
+    """
+    unreached, missing, needed, usage = [], dict[str, None](), set[str](), store.usage
+    unseen = {q.name for q in store.all_of(Quantizer) if not q.is_calibrated}
+    for region in regions.values():
+        ran_graph = usage.has_run(region.index, Run.AS_GRAPH)
+        region.variants = [variant for variant in region.variants if variant.guards.fit_model()]
+        if ran_graph or region in built:
+            region.usual_variant()
         graphs = [variant for variant in region.variants if variant.program]
-        ready = [variant for variant in graphs if not _unseen(variant, store)]
+        ready = [variant for variant in graphs if unseen.isdisjoint(variant.quantizers)]
         region.variants = [v for v in region.variants if v in ready or not v.program]
         if not graphs:
             continue
         needed.update(graphs[0].quantizers)
-        is_needed = region.ran_graph or (not region.path and not region.ran_python)
+        is_needed = ran_graph or not (region.path or usage.has_run(region.index, Run.AS_PYTHON))
         if not ready and is_needed:
-            missing.update(dict.fromkeys(_unseen(graphs[0], store)))
-        elif not ready and region.path and not _has_run_inside(region):
+            missing.update((name, None) for name in graphs[0].quantizers if name in unseen)
+        elif not ready and region.path and not _has_run_inside(region, regions, usage):
             unreached.append(region.path)
     observers = [q for q in store.all_of(Quantizer) if not q.format.fixed_range]
-    if observers and not any(quantizer.is_calibrated for quantizer in observers):
+    if observers and all(quantizer.name in unseen for quantizer in observers):
         needed = needed or {quantizer.name for quantizer in observers}
         missing = missing or dict.fromkeys(q.name for q in observers if q.name in needed)
     if missing:
@@ -35,18 +47,8 @@ def keep_calibrated_graphs(store: Store) -> list[str]:
     return unreached
 
 
-def _build_for_eval(region: Region) -> None:
-    is_used = region.was_built or region.variants or region.ran_graph
-    region.variants = [variant for variant in region.variants if variant.guards.fit_model()]
-    if is_used:
-        region.usual_variant()
-
-
-def _unseen(variant: Variant, store: Store) -> list[str]:
-    return [name for name in variant.quantizers if not store.find("quantize", name).is_calibrated]
-
-
-def _has_run_inside(region: Region) -> bool:
+def _has_run_inside(region: Region, regions: Mapping[str, Region], usage: Usage) -> bool:
     """Python code may have gone past the module, to its layers or their weights."""
-    inner = (r for path, r in region.store.regions.items() if path.startswith(f"{region.path}."))
-    return any(weight.is_read for weight in region.weights) or any(r.has_run for r in inner)
+    inner = (each for path, each in regions.items() if path.startswith(f"{region.path}."))
+    is_read = any(usage.is_read(weight.index) for weight in region.weights)
+    return is_read or any(usage.has_run(each.index) for each in inner)

@@ -7,21 +7,28 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxquant.conversion.graphs import GraphConverter, Use
+from fxquant.layers.affine import per_row
 from fxquant.layers.integer import IntegerLayer
-from fxquant.layers.weight_quantizer import per_row
 from fxquant.layers.weighted import Layer, LayerCall
 from fxquant.prepared.interception import WEIGHT_TAG
-from fxquant.prepared.root import root_of
-from fxquant.prepared.store import Store
+from fxquant.prepared.parts import Parts
+from fxquant.prepared.region import Region
+from fxquant.prepared.store import DIRECT, Store
 from fxquant.prepared.weights import Weight
+from fxquant.stored import Stored
 from fxquant.util.copying import Owned
 from fxquant.util.subclassing import Mixin, extend
+from fxquant.util.torch_private import (
+    child_table,
+    parameter_table,
+    refresh_rnn_weights,
+)
 
 _TABLE = "_fxquant_weights"
 
 
 @dataclass(eq=False)
-class _Dequantized(Owned):
+class _Dequantized(Owned, Stored):
     path: str
     layer: IntegerLayer
     row_factor: Tensor | None  # these two are in the integers, and must be taken out again
@@ -49,75 +56,78 @@ class DequantizesWeights(Mixin):
         return super().__getattr__(name)  # type: ignore[misc]
 
 
-def replace_float_weights(store: Store, converter: GraphConverter) -> None:
-    for weight in store.weights.values():
-        _convert_direct_use(weight, store, converter)
-    modules = list(root_of(store).modules())
-    owners = Counter(id(p) for module in modules for p in module._parameters.values())
-    paths = {weight.name: path for path, weight in store.weights.items()}
+def replace_float_weights(parts: Parts, converter: GraphConverter) -> None:
+    store = parts.store
+    for weight in parts.weights.all():
+        owner = parts.regions.get(weight.path.rpartition(".")[0])
+        _convert_direct_use(weight, owner, store, converter)
+    modules = list(parts.root.modules())
+    owners = Counter(id(p) for module in modules for p in parameter_table(module).values())
+    paths = {weight.name: weight.path for weight in parts.weights.all()}
     dropped_norms: set[int] = set()
     for module in modules:
-        for name, parameter in list(module._parameters.items()):
+        for name, parameter in list(parameter_table(module).items()):
             uses = converter.uses.get(id(parameter))
             if not uses or id(parameter) in converter.still_read:
                 continue
             use = min(
                 uses,
-                key=lambda use: (use.site.norm is not None, use.layer is not _direct(store, use)),
+                key=lambda use: (
+                    use.call.norm is not None,
+                    use.layer is not store.direct_layer(use.layer.name),
+                ),
             )
-            site, row_factor = use.site, use.site.factor()
-            is_alone = len(uses) == 1 and owners[id(parameter)] == 1 and site.into is None
+            call, row_factor = use.call, use.call.factor()
+            is_alone = len(uses) == 1 and owners[id(parameter)] == 1 and call.equalizer is None
             if is_alone and _can_drop_norm(use, module, converter):
-                dropped_norms.add(id(site.norm))
-                module._parameters["bias"] = nn.Parameter(use.layer.bias.to(use.layer.dtype))  # type: ignore[union-attr]
+                dropped_norms.add(id(call.norm))
+                parameter_table(module)["bias"] = nn.Parameter(use.layer.bias.to(use.layer.dtype))  # type: ignore[union-attr]
                 row_factor = None
-            is_balanced = site.is_balanced and site.grid is not None and site.grid.is_balanced
-            balance = site.grid.balance if is_balanced else None  # type: ignore[union-attr]
             _install(
                 module,
                 name,
-                _Dequantized(paths.get(use.layer.name, ""), use.layer, row_factor, balance),
+                _Dequantized(
+                    paths.get(use.layer.name, ""), use.layer, row_factor, call.input_factors()
+                ),
             )
     for module in modules:
-        for name, child in module._modules.items():
+        for name, child in child_table(module).items():
             if id(child) in dropped_norms:
-                module._modules[name] = nn.Identity().eval()
+                child_table(module)[name] = nn.Identity().eval()
         if isinstance(module, nn.RNNBase):
-            module._init_flat_weights()
+            refresh_rnn_weights(module)
 
 
-def _direct(store: Store, use: Use) -> Any:
-    return store.find("direct", use.layer.name)
-
-
-def _convert_direct_use(weight: Weight, store: Store, converter: GraphConverter) -> None:
-    tensor, owner = weight.tensor(), store.regions.get(weight.path.rpartition(".")[0])
-    grid = store.find("quantize", f"{weight.name}.input")
+def _convert_direct_use(
+    weight: Weight, owner: Region | None, store: Store, converter: GraphConverter
+) -> None:
+    tensor, has_quantizer = weight.tensor(), store.quantizer(f"{weight.name}.input") is not None
     # Where only weights are quantized, no run has to show which of them Python code reads.
-    is_assumed = grid is None and weight.is_declared and (owner is None or not owner.variants)
-    if tensor is None or not (weight.is_read or (is_assumed and id(tensor) not in converter.uses)):
+    is_assumed = not has_quantizer and weight.is_declared and (owner is None or not owner.variants)
+    is_used = store.usage.is_read(weight.index) or (is_assumed and id(tensor) not in converter.uses)
+    if tensor is None or not is_used:
         return
-    layout = weight.layout = weight.layout or weight.default_layout()
-    site = LayerCall(Layer(layout, store.find("weights", weight.name), store.switches), tensor)
-    layer = IntegerLayer(site)
-    store.provide("direct", weight.name, lambda: layer)
-    converter.record(Use(site, layer))
+    layout = store.usage.layout(weight.index) or weight.default_layout()
+    call = LayerCall(Layer(layout, store.weight_quantizer(weight.name), store.switches), tensor)
+    layer = IntegerLayer(call)
+    store.provide(DIRECT, weight.name, lambda: layer)
+    converter.record(Use(call, layer))
 
 
 def _can_drop_norm(use: Use, owner: nn.Module, converter: GraphConverter) -> bool:
-    """Then the layer, called by itself, stands for both."""
-    if not isinstance(use.site.norm, nn.Module) or "bias" not in owner._parameters:
+    """Whether the BatchNorm can be removed: it is folded once, and nothing else reads it."""
+    if not isinstance(use.call.norm, nn.Module) or "bias" not in parameter_table(owner):
         return False
-    parts = (use.site.norm, *use.site.norm.parameters(), *use.site.norm.buffers(), owner.bias)
+    parts = (use.call.norm, *use.call.norm.parameters(), *use.call.norm.buffers(), owner.bias)
     is_read = any(id(part) in converter.still_read for part in parts if part is not None)
-    return converter.fold_counts[id(use.site.norm)] == 1 and not is_read
+    return converter.fold_counts[id(use.call.norm)] == 1 and not is_read
 
 
 def _install(module: nn.Module, name: str, weight: _Dequantized) -> None:
-    parameter = module._parameters.pop(name)
+    parameter = parameter_table(module).pop(name)
     if not isinstance(module, DequantizesWeights):
         extend(module, DequantizesWeights)
     vars(module).setdefault(_TABLE, {})[name] = weight
     if parameter is not None and next(module.parameters(), None) is None:
         # Models ask next(self.parameters()) for their device and dtype.
-        module._parameters["fxquant_anchor"] = nn.Parameter(parameter.new_empty(0))
+        parameter_table(module)["fxquant_anchor"] = nn.Parameter(parameter.new_empty(0))

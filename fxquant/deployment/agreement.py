@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import ExportError
 from fxquant.layers.integer import FixedQuantizer
-from fxquant.prepared.root import store_of
+from fxquant.prepared.parts import parts_of
 from fxquant.util.copying import structural_copy
 from fxquant.util.values import Arguments, tensors_in
 
@@ -23,7 +23,7 @@ def check_agreement(
     model = structural_copy(model, clone=True)
     with torch.no_grad():
         wanted = tensors_in(example.feed(model))
-        for quantizer in store_of(model, "export").all_of(FixedQuantizer):
+        for quantizer in parts_of(model, "export").store.all_of(FixedQuantizer):
             quantizer.is_rounding = False
         unrounded = tensors_in(example.feed(model))
     if len(got) != len(wanted):

@@ -6,29 +6,18 @@ import io
 import logging
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental import _config as shape_config
 
 from fxquant.errors import ExportError, FallbackWarning, ModelError, first_line
-from fxquant.layers.integer import IntegerLayer
-from fxquant.prepared.root import store_of
+from fxquant.layers.integer import FixedQuantizer, IntegerLayer
+from fxquant.prepared.parts import parts_of
 from fxquant.trace.frames import Author, author
+from fxquant.util import torch_private
 from fxquant.util.copying import structural_copy
 from fxquant.util.values import Arguments, tensors_in
-
-Runner = Callable[[Sequence[Tensor]], list[Tensor]]
-
-
-@dataclass(frozen=True)
-class ExportOptions:
-    dynamic_batch: bool = False
-    dynamic_size: bool = False
-    test_vectors: bool = False
 
 
 class Flat(nn.Module):
@@ -50,7 +39,7 @@ def flat_inputs(example: Arguments) -> tuple[Tensor, ...]:
 
 
 def input_names(model: nn.Module, example: Arguments) -> list[str]:
-    parameters = vars(model)["forward"].signature.names
+    parameters = parts_of(model, "export").regions[""].signature.names
     named = {
         parameters[i] if i < len(parameters) else f"input{i}": v for i, v in enumerate(example.args)
     }
@@ -59,19 +48,6 @@ def input_names(model: nn.Module, example: Arguments) -> list[str]:
         count = len(tensors_in(value))
         names += [name] if isinstance(value, Tensor) else [f"{name}_{i}" for i in range(count)]
     return names
-
-
-def free_axes(tensor: Tensor, options: ExportOptions) -> dict[int, str]:
-    dynamic_batch, dynamic_size = options.dynamic_batch, options.dynamic_size
-    axes = {0: "batch"} if dynamic_batch and tensor.dim() else {}
-    if dynamic_size and tensor.is_floating_point() and 3 <= tensor.dim() <= 5:
-        names = (
-            ["length"] if tensor.dim() == 3 else ["depth", "height", "width"][5 - tensor.dim() :]
-        )
-        axes.update(enumerate(names, 2))
-    elif dynamic_size and tensor.dim() == 2 and not tensor.is_floating_point():
-        axes[1] = "length"
-    return axes
 
 
 def check_example(model: nn.Module, example: Arguments) -> None:
@@ -88,22 +64,25 @@ def check_example(model: nn.Module, example: Arguments) -> None:
         ) from error
 
 
-def capture(model: nn.Module, example: Arguments, axes: list[dict[int, str]] | None = None) -> Any:
+def capture(
+    model: nn.Module, example: Arguments, axes: Sequence[Mapping[int, str]] = ()
+) -> "torch.export.ExportedProgram":
     """An ``ExportedProgram``. ``model`` must be a copy: a forward may cache what it is given."""
-    for layer in store_of(model, "export").all_of(IntegerLayer):
-        layer.rounds_given_bias = layer.format.bias_bits != 32
-    shapes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in axes or ()]
+    store = parts_of(model, "export").store
+    for layer in store.all_of(IntegerLayer):
+        layer.is_captured = True
+    for quantizer in store.all_of(FixedQuantizer):
+        quantizer.constants = quantizer.scale_and_zero_point()
+    shapes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in axes]
     try:
-        # Otherwise an example's batch of one would be taken for a constant.
-        with quiet(), torch.no_grad(), shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with quiet(), torch.no_grad(), torch_private.sizes_of_one_stay_dynamic():
             dynamic = (tuple(shapes),) if any(shapes) else None
             program = torch.export.export(
                 Flat(model, example), flat_inputs(example), dynamic_shapes=dynamic, strict=False
             )
     except Exception as error:
         raise ExportError(_explanation(error, any(shapes))) from error
-    # No file keeps these checks of input sizes, and torch 2.9 cannot run its own for *args.
-    getattr(program, "_guards_code", []).clear()
+    torch_private.drop_input_checks(program)
     return program
 
 

@@ -6,16 +6,20 @@ from argparse import Namespace
 from collections import deque
 from dataclasses import dataclass, field, is_dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
+from fxquant.stored import Stored
+from fxquant.util import torch_private
 from fxquant.util.copying import Owned
-from fxquant.util.torch_private import rebuilt_by
+from fxquant.util.torch_private import buffer_table, child_table, parameter_table
 
+Test = Literal["is None", "is true", "is instance"]
 PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
-_ABSENT = "<absent>"
+# What a snapshot holds in place of a value that a graph does not bake in.
+_ABSENT, _TENSOR, _MODULE, _OBJECT = "<absent>", "<tensor>", "<module>", "<object>"
 _NO_DATA = object()
 _LARGEST_SETTINGS = 128  # each is compared on each call
 
@@ -25,21 +29,21 @@ class Question:
     """Something that a forward asks about one of its arguments."""
 
     parameter: str
-    test: str  # "is None", "is true" or "is instance"
-    classes: Any = None
+    test: Test
+    classes: Any = None  # as the user gave them to isinstance
 
-    def answer(self, value: Any) -> bool:
+    def answer(self, value: object) -> bool:
         if self.test == "is None":
             return value is None
         return bool(value) if self.test == "is true" else isinstance(value, self.classes)
 
 
-def snapshot(value: Any, depth: int = 0) -> Any:
+def snapshot(value: object, depth: int = 0) -> object:
     """A comparable picture of what a trace can have learnt from an attribute."""
     if isinstance(value, PLAIN):
         return value
     if isinstance(value, (Tensor, nn.Module)):  # torch 2.9 cannot compile a union of types
-        return "<tensor>" if isinstance(value, Tensor) else "<module>"
+        return _TENSOR if isinstance(value, Tensor) else _MODULE
     if isinstance(value, (list, tuple, deque)):
         return tuple([snapshot(item, depth) for item in value])
     if isinstance(value, set):
@@ -48,11 +52,23 @@ def snapshot(value: Any, depth: int = 0) -> Any:
         return {key: snapshot(item, depth) for key, item in value.items()}
     if depth == 0 and not callable(value) and hasattr(value, "__dict__"):
         return snapshot(vars(value), depth + 1)
-    return getattr(value, "__qualname__", "<object>")
+    return getattr(value, "__qualname__", _OBJECT)
 
 
-def attribute_snapshot(module: nn.Module, name: str) -> Any:
-    for table in (module.__dict__, module._parameters, module._buffers, module._modules):
+def holds_tensor(value: object, depth: int = 0) -> bool:
+    """Whether there is a tensor in what ``snapshot`` looks at."""
+    if isinstance(value, (*PLAIN, Tensor)):
+        return isinstance(value, Tensor)
+    if isinstance(value, (list, tuple, deque, dict)):
+        items = value.values() if isinstance(value, dict) else value
+        return any(holds_tensor(item, depth) for item in items)
+    is_record = depth == 0 and not callable(value) and hasattr(value, "__dict__")
+    return is_record and holds_tensor(vars(value), depth + 1)
+
+
+def attribute_snapshot(module: nn.Module, name: str) -> object:
+    tables = module.__dict__, parameter_table(module), buffer_table(module), child_table(module)
+    for table in tables:
         if name in table:
             return snapshot(table[name])
     return snapshot(getattr(type(module), name)) if is_class_data(module, name) else _ABSENT
@@ -66,15 +82,15 @@ def is_class_data(module: nn.Module, name: str) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Hooks that only a real call runs. Those that rebuild a weight become graph nodes."""
-    if module._forward_hooks or module._backward_hooks or module._backward_pre_hooks:
+    """Whether it has hooks that only a real call runs. Those that rebuild a weight become nodes."""
+    if torch_private.has_hooks_after_input(module):
         return True
-    hooks = module._forward_pre_hooks
-    return bool(hooks) and not all(rebuilt_by(hook) for hook in hooks.values())
+    hooks = torch_private.forward_pre_hooks(module)
+    return bool(hooks) and not all(torch_private.rebuilt_by(hook) for hook in hooks.values())
 
 
-def is_setting(value: Any) -> bool:
-    """A plain value, or a small record of them, such as a script's parsed arguments."""
+def is_setting(value: object) -> bool:
+    """Whether it is a plain value, or a small record of them, such as parsed arguments."""
     if isinstance(value, SimpleNamespace | Namespace) or is_dataclass(type(value)):
         value = getattr(value, "__dict__", None)
     if type(value) is dict:
@@ -82,7 +98,7 @@ def is_setting(value: Any) -> bool:
     return isinstance(value, PLAIN)
 
 
-class GlobalSetting:
+class GlobalSetting(Stored):
     """A global variable that a trace has read."""
 
     def __init__(self, scope: dict[str, Any], name: str) -> None:
@@ -92,21 +108,21 @@ class GlobalSetting:
         value = self.scope.get(self.name, self.expected)
         return value is self.expected or snapshot(value) == self.expected
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "GlobalSetting":
+    def __deepcopy__(self, memo: dict[int, object]) -> "GlobalSetting":
         return self
 
-    def __getstate__(self) -> tuple[Any, ...]:
-        return self.scope.get("__name__"), self.name, self.expected
+    def _to_data(self) -> dict[str, Any]:
+        return {"module": self.scope.get("__name__"), "name": self.name, "value": self.expected}
 
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        home, self.name, self.expected = state
-        self.scope = getattr(sys.modules.get(home), "__dict__", {})
+    def _from_data(self, data: dict[str, Any]) -> None:
+        self.name, self.expected = data["name"], data["value"]
+        self.scope = getattr(sys.modules.get(data["module"]), "__dict__", {})
 
 
 @dataclass(eq=False)
-class Guards(Owned):
+class Guards(Owned, Stored):
     answers: dict[Question, bool] = field(default_factory=dict)
-    attributes: list[tuple[nn.Module, str, Any]] = field(default_factory=list)
+    attributes: list[tuple[nn.Module, str, object]] = field(default_factory=list)
     shapes: list[tuple[nn.Module, str, torch.Size]] = field(default_factory=list)
     children: list[tuple[nn.Module, tuple[nn.Module | None, ...]]] = field(default_factory=list)
     unhooked: list[nn.Module] = field(default_factory=list)
@@ -127,7 +143,7 @@ class Guards(Owned):
             if not is_same and attribute_snapshot(module, name) != expected:
                 return False
         for module, children in self.children:
-            if tuple(module._modules.values()) != children:
+            if tuple(child_table(module).values()) != children:
                 return False
         for module, name, shape in self.shapes:
             if getattr(module, name).shape != shape:
@@ -136,3 +152,11 @@ class Guards(Owned):
             if not setting.is_unchanged():
                 return False
         return not any(map(has_hooks, self.unhooked))
+
+    def _to_data(self) -> dict[str, Any]:
+        answers = [(q.parameter, q.test, q.classes, answer) for q, answer in self.answers.items()]
+        return vars(self) | {"answers": answers}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        answers = {Question(*question): answer for *question, answer in data["answers"]}
+        vars(self).update(data, answers=answers)

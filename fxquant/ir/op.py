@@ -3,10 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import fx
-
-from fxquant.ir.value_type import ValueType
-
 CONVOLUTIONS = frozenset(f"conv{t}{rank}d" for t in ("", "_transpose") for rank in (1, 2, 3))
 WEIGHTED = CONVOLUTIONS | {"linear", "embedding"}
 ARITHMETIC = frozenset({"add", "mul", "cat"})
@@ -38,24 +34,3 @@ class Op:
     options: dict[str, Any] = field(default_factory=dict)
     inplace: bool = False  # it writes to its first input
     opaque: bool = False  # Python, which may do anything to its arguments
-
-
-def op_of(node: fx.Node) -> Op:
-    return node.meta["op"]
-
-
-def is_metadata(node: fx.Node) -> bool:
-    """A size, a dtype or a check: it holds no tensor."""
-    return (
-        node.meta["sort"] in (ValueType.NUMBER, ValueType.SHAPE) or op_of(node).kind == "metadata"
-    )
-
-
-def is_constant(value: Any) -> bool:
-    """The same on every call, as long as the parameters are."""
-    return not isinstance(value, fx.Node) or value.meta["constant"]
-
-
-def data_users(node: fx.Node) -> list[fx.Node]:
-    """The users that look at the values, and not merely at the shape."""
-    return [user for user in node.users if not is_metadata(user)]

@@ -1,4 +1,4 @@
-"""The layers of a converted model: integer weights, and grids that no longer move."""
+"""The layers of a converted model: integer weights, and qparams that no longer move."""
 
 from typing import Any
 
@@ -7,15 +7,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.errors import ModelError
-from fxquant.layers import rounding
-from fxquant.layers.quantizer import Quantizer, balanced, clamped, covers
-from fxquant.layers.rounding import Clamp, Grid
-from fxquant.layers.state import State
-from fxquant.layers.weight_quantizer import per_row
-from fxquant.layers.weighted import LayerCall, compute, rounded_bias
-from fxquant.spec.formats import Layout
+from fxquant.layers import affine
+from fxquant.layers.affine import Number, QParams
+from fxquant.layers.bias import rounded_bias
+from fxquant.layers.fake_quantize import Clamp, clamped, covers
+from fxquant.layers.quantizer import Quantizer, smoothed
+from fxquant.layers.state import State, is_on_host
+from fxquant.layers.weighted import LayerCall, Options, compute
+from fxquant.spec.layout import Layout
+from fxquant.spec.number_format import PER_CHANNEL, IntegerType, NumberFormat, Rounding
 
-# Under torch.export these two stay whole, for a back end to translate.
+# In a captured graph these two stay whole, for a back end to translate.
 _LIBRARY = torch.library.Library("fxquant", "DEF")
 _LIBRARY.define(
     "requantize(Tensor x, float scale, int zero_point, int first, int last, str rounding) -> Tensor"
@@ -24,15 +26,16 @@ _LIBRARY.define("dequantize(Tensor codes, Tensor scale, Tensor? zero_point) -> T
 
 
 def _requantize(
-    x: Tensor, scale: float, zero_point: int, first: int, last: int, mode: str
+    x: Tensor, scale: Number, zero_point: Number, first: int, last: int, rounding: Rounding
 ) -> Tensor:
-    grid = Grid(scale, first - zero_point, last - zero_point, mode)
-    return rounding.snap(x.float(), grid).to(x.dtype)
+    dtype = IntegerType((last - first).bit_length(), signed=first < 0)
+    number_format = NumberFormat(dtype, (first, last), rounding=rounding)
+    qparams = QParams(scale, first - zero_point, last - zero_point)
+    return affine.fake_quantize(x.float(), qparams, number_format).to(x.dtype)
 
 
 def _dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-    steps = codes if zero_point is None else codes.float() - per_row(zero_point, codes)
-    return steps * per_row(scale, codes)
+    return affine.dequantize(codes, scale, zero_point, PER_CHANNEL)
 
 
 _LIBRARY.impl("requantize", _requantize, "CompositeExplicitAutograd")
@@ -47,46 +50,58 @@ torch.library.register_fake(
 class FixedQuantizer(State):
     scale: Tensor
     zero_point: Tensor
-    balance: Tensor | None
+    smoothing: Tensor | None
+    # Set only on the throwaway copies that are captured and checked.
+    constants: tuple[float, int] | None = None  # the scale and the zero point, for an exporter
+    is_rounding = True  # off to measure how much rounding matters
 
     def __init__(self, source: Quantizer) -> None:
         super().__init__()
-        grid = source.grid()
-        assert grid is not None
-        self.name, self.limits, self.rounding = source.name, source.limits, grid.rounding
-        self.is_rounding = True  # off only to measure how much rounding matters
-        zero_point = self.limits[0] - grid.lowest
-        self.register_buffer("scale", torch.tensor(grid.scale, dtype=torch.float32))
+        qparams, self.name, self.format = source.qparams(), source.name, source.format.codes
+        assert qparams is not None
+        zero_point = qparams.zero_point(self.format)
+        self.register_buffer("scale", torch.tensor(qparams.scale, dtype=torch.float32))
         self.register_buffer("zero_point", torch.tensor(zero_point, dtype=torch.int32))
-        self.register_buffer("balance", source.balance if source.is_balanced else None)
-        self.refresh()
+        self.register_buffer("smoothing", source.smoothing_factors())
 
-    def refresh(self) -> None:
-        self.numbers = float(self.scale), int(self.zero_point)  # constants, to an exporter
+    def scale_and_zero_point(self) -> tuple[Number, Number]:
+        if self.constants is not None:
+            return self.constants
+        scale, zero_point = self.scale, self.zero_point
+        return (scale.item(), zero_point.item()) if is_on_host(scale) else (scale, zero_point)
 
-    def grid(self) -> Grid:
-        scale, zero_point = self.numbers
-        return Grid(scale, self.limits[0] - zero_point, self.limits[1] - zero_point, self.rounding)
+    def qparams(self) -> QParams:
+        (scale, zero_point), (first, last) = self.scale_and_zero_point(), self.format.limits
+        return QParams(scale, first - zero_point, last - zero_point)
 
     def extra_repr(self) -> str:
-        return f"{self.name}, scale={self.numbers[0]:.4g}, zero_point={self.numbers[1]}"
+        if self.scale.is_meta:
+            return self.name
+        return f"{self.name}, scale={float(self.scale):.4g}, zero_point={int(self.zero_point)}"
 
     def forward(
-        self, x: Any, clamp: Clamp | None = None, escapes: bool = False, balance: int | None = None
+        self,
+        x: Any,
+        clamp: Clamp | None = None,
+        escapes: bool = False,
+        channel_axis: int | None = None,
     ) -> Any:
         if not (isinstance(x, Tensor) and x.is_floating_point()):
             return x
-        if balance is not None and self.balance is not None:
-            x = balanced(x, self.balance, balance)
+        if channel_axis is not None:
+            x = smoothed(x, self.smoothing, channel_axis)
         if not self.is_rounding:
             return clamped(x, clamp)
-        return self.requantized(
-            x if clamp is None or covers(self.grid(), clamp) else clamped(x, clamp)
-        )
+        qparams = self.qparams()
+        if clamp is not None and (isinstance(qparams.scale, Tensor) or not covers(qparams, clamp)):
+            x = clamped(x, clamp)
+        if self.constants is not None:
+            return self.captured(x, *self.constants)
+        return affine.fake_quantize(x.float(), qparams, self.format).to(x.dtype)
 
-    def requantized(self, x: Tensor) -> Tensor:
-        requantize = torch.ops.fxquant.requantize if torch.compiler.is_exporting() else _requantize
-        return requantize(x, *self.numbers, *self.limits, self.rounding)
+    def captured(self, x: Tensor, scale: float, zero_point: int) -> Tensor:
+        limits, rounding = self.format.limits, self.format.rounding
+        return torch.ops.fxquant.requantize(x, scale, zero_point, *limits, rounding)
 
 
 class IntegerLayer(State):
@@ -96,26 +111,26 @@ class IntegerLayer(State):
     scale: Tensor
     zero_point: Tensor | None
     bias: Tensor | None  # already rounded
-    rounds_given_bias = True  # unless a back end does
+    is_captured = False  # set on the throwaway copy that a back end translates
 
     @torch.no_grad()
-    def __init__(self, site: LayerCall) -> None:
+    def __init__(self, call: LayerCall) -> None:
         super().__init__()
-        quantizer = site.layer.quantizer
-        self.name, self.layout, self.format = quantizer.name, site.layer.layout, quantizer.format
-        self.dtype, self.is_folded = site.weight.dtype, site.norm is not None
-        rows, bias, grid, factor, input_scale = site.fold()
+        quantizer = call.layer.quantizer
+        self.name, self.layout, self.format = quantizer.name, call.layer.layout, quantizer.format
+        self.dtype, self.is_folded = call.weight.dtype, call.norm is not None
+        rows, bias, qparams, fit, factor, input_scale = call.fold()
         if not (rows.isfinite().all() and (bias is None or bias.isfinite().all())):
             raise ModelError(
                 f"{self.name} has weights that are not finite. Load a sound checkpoint."
             )
-        steps, zero_point = quantizer.steps(rows, grid, factor), None
-        if not self.format.symmetric:
-            zero_point = (-(1 << self.format.bits - 1) - grid.lowest).to(torch.int8)
-            steps += per_row(zero_point, rows)
-        bias = rounded_bias(bias, grid.scale, input_scale, self.format.bias_bits)
+        steps, zero_point = quantizer.steps(rows, qparams, fit, factor), None
+        if not self.format.codes.symmetric:
+            zero_point = qparams.zero_point(self.format.codes).to(torch.int8)
+            steps += affine.spread(zero_point, rows, self.format.codes.block)
+        bias = rounded_bias(bias, qparams.scale, input_scale, self.format.bias_bits)
         self.register_buffer("codes", steps.to(torch.int8).contiguous())
-        self.register_buffer("scale", grid.scale.clone())
+        self.register_buffer("scale", qparams.scale.clone())
         self.register_buffer("zero_point", zero_point)
         self.register_buffer("bias", None if bias is None else bias.detach().float().clone())
 
@@ -131,8 +146,9 @@ class IntegerLayer(State):
         return self.dequantized(*parts)
 
     def dequantized(self, codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-        dequantize = torch.ops.fxquant.dequantize if torch.compiler.is_exporting() else _dequantize
-        return dequantize(codes, scale, zero_point).to(self.dtype)
+        if self.is_captured:
+            return torch.ops.fxquant.dequantize(codes, scale, zero_point).to(self.dtype)
+        return affine.dequantize(codes, scale, zero_point, self.format.codes.block).to(self.dtype)
 
     def weight(self) -> Tensor:
         return self.layout.from_rows(self.rows())
@@ -141,11 +157,11 @@ class IntegerLayer(State):
         self,
         x: Tensor,
         bias: Tensor | None = None,
-        grid: FixedQuantizer | None = None,
+        input_quantizer: FixedQuantizer | None = None,
         outputs: slice | None = None,
         **options: Any,
     ) -> Tensor:
-        """A Python forward passes its ``grid``, and a ``bias`` that it may have computed."""
+        """A Python forward passes its quantizer, and a ``bias`` that it may have computed."""
         if self.layout.kind == "embedding":
             return self._look_up(x)
         if self.is_folded and x.dim() != self.layout.rank:
@@ -157,15 +173,17 @@ class IntegerLayer(State):
             bias = self.bias
         else:
             bias = bias if self.bias is None else bias + self.bias
-            if self.rounds_given_bias:
-                bias = rounded_bias(
-                    bias, self.scale, grid and grid.numbers[0], self.format.bias_bits
-                )
+            if not (self.is_captured and self.format.bias_bits == 32):  # or the back end does
+                has_accumulator = input_quantizer is not None and self.format.codes.block.spans_rows
+                input_scale = input_quantizer.qparams().scale if has_accumulator else None  # type: ignore[union-attr]
+                bias = rounded_bias(bias, self.scale, input_scale, self.format.bias_bits)
         if bias is not None:
             bias = (bias if outputs is None else bias[outputs]).to(x.dtype)
         return self.run(x, bias, outputs, options)
 
-    def run(self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Any) -> Tensor:
+    def run(
+        self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options
+    ) -> Tensor:
         rows = self.rows(outputs).to(x.dtype)
         if self.layout.kind == "linear":
             return compute(Layout("linear"), x, rows, bias, options)
@@ -173,7 +191,9 @@ class IntegerLayer(State):
 
     def _look_up(self, ids: Tensor) -> Tensor:
         def of_each(values: Tensor) -> Tensor:
-            return F.embedding(ids, values.view(-1, 1)) if len(values) > 1 else values
+            if values.numel() == 1:
+                return values
+            return F.embedding(ids, affine.spread(values, self.codes, self.format.codes.block))
 
         steps = F.embedding(ids, self.codes).float()
         steps = steps if self.zero_point is None else steps - of_each(self.zero_point)

@@ -1,11 +1,25 @@
 """BatchNorm, as a layer needs it for folding."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+
+from fxquant.util.torch_private import BatchNorm
+
+
+class Norm(Protocol):
+    """A BatchNorm of torch's, a frozen one of another library, or a ``FunctionalNorm``."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    weight: Tensor | None
+    bias: Tensor | None
+    training: bool
+
+    def __call__(self, x: Tensor) -> Tensor: ...
 
 
 @dataclass
@@ -24,16 +38,16 @@ class FunctionalNorm:
         return F.batch_norm(x, **vars(self))
 
 
-def uses_batch_statistics(norm: Any) -> bool:
+def uses_batch_statistics(norm: Norm) -> bool:
     # A frozen BatchNorm of another library has a training flag too, and ignores it.
-    return norm.training and isinstance(norm, (nn.modules.batchnorm._BatchNorm, FunctionalNorm))
+    return norm.training and isinstance(norm, (BatchNorm, FunctionalNorm))
 
 
-def factor_of(norm: Any) -> Tensor:
+def factor_of(norm: Norm) -> Tensor:
     factor = torch.rsqrt(norm.running_var.float() + getattr(norm, "eps", 1e-5))
     return factor if norm.weight is None else factor * norm.weight
 
 
-def folded_bias(bias: Tensor | None, norm: Any) -> Tensor:
+def folded_bias(bias: Tensor | None, norm: Norm) -> Tensor:
     folded = factor_of(norm) * (-norm.running_mean if bias is None else bias - norm.running_mean)
     return folded if norm.bias is None else folded + norm.bias

@@ -1,15 +1,20 @@
 """The quantizable stand-ins for functional ops, and the marker of a float island's edge."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-GATES: dict[str, Any] = {"hardswish": F.hardsigmoid, "silu": torch.sigmoid}
+from fxquant.layers.quantizer import Quantizer
+from fxquant.layers.state import Flag, select
+from fxquant.stored import Stored
+
+GATES: dict[str, Callable[[Tensor], Tensor]] = {"hardswish": F.hardsigmoid, "silu": torch.sigmoid}
 
 
-class _Binary(nn.Module):
+class _Binary(Stored, nn.Module):
     def __init__(self, keeps_dtype: bool = False) -> None:
         super().__init__()
         self.keeps_dtype = keeps_dtype  # as the in-place spelling does
@@ -30,19 +35,19 @@ class Mul(_Binary):
         return self._typed(x * y, x)
 
 
-class Cat(nn.Module):
+class Cat(Stored, nn.Module):
     def forward(self, *parts: Tensor, dim: int = 0) -> Tensor:
         return torch.cat(parts, dim)
 
 
-class Dequantize(nn.Module):
+class Dequantize(Stored, nn.Module):
     """Where values leave the integer domain. Simulated values are float already."""
 
     def forward(self, x: Any) -> Any:
         return x
 
 
-class Gated(nn.Module):
+class Gated(Stored, nn.Module):
     """``x * gate(x)`` with the gate rounded to 8 bits: how runtimes keep such ops in integers."""
 
     def __init__(self, kind: str) -> None:
@@ -52,23 +57,25 @@ class Gated(nn.Module):
     def extra_repr(self) -> str:
         return self.kind
 
-    def forward(self, x: Tensor, gate: Any) -> Tensor:
-        switches = getattr(gate, "switches", None)
-        if switches is None:  # converted
+    def forward(self, x: Tensor, gate: nn.Module) -> Tensor:
+        if not isinstance(gate, Quantizer):  # converted
             return x * gate(GATES[self.kind](x))
-        if not switches.quantizing:
+        if (quantizing := gate.switches.read()[0]) is False:
             return getattr(F, self.kind)(x)
-        return _RoundedGate.apply(x, self.kind)
+        return _RoundedGate.apply(x, self.kind, quantizing)
 
 
 class _RoundedGate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kind: str) -> Tensor:
+    def forward(ctx: Any, x: Tensor, kind: str, quantizing: Flag) -> Tensor:
         ctx.save_for_backward(x)
         ctx.kind = kind
         step = 1 / 255
-        return GATES[kind](x.float()).div_(step).round_().mul_(step).mul_(x).to(x.dtype)
+        gate = GATES[kind](x.float())
+        if quantizing is True:
+            return gate.div_(step).round_().mul_(step).mul_(x).to(x.dtype)
+        return select(quantizing, (gate / step).round_().mul_(step), gate).mul_(x).to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return getattr(torch.ops.aten, f"{ctx.kind}_backward")(grad, *ctx.saved_tensors), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return getattr(torch.ops.aten, f"{ctx.kind}_backward")(grad, *ctx.saved_tensors), None, None

@@ -1,172 +1,200 @@
 """The activation quantizer of one call site."""
 
 import math
-import struct
 import warnings
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning
-from fxquant.layers import rounding
-from fxquant.layers.rounding import Clamp, Grid
-from fxquant.layers.state import State
+from fxquant.layers import affine, fake_quantize, state
+from fxquant.layers.affine import QParams
+from fxquant.layers.fake_quantize import Clamp, clamped, covers
+from fxquant.layers.state import LEAST_WEIGHT, Flag, State, is_on_host
 from fxquant.layers.switches import Switches
 from fxquant.spec.formats import ActivationFormat
+from fxquant.util import torch_private
 
 _MOMENTUM = 0.05
 _NARROWEST = 1e-8  # the range of a tensor of zeros
 
 
 class Quantizer(State):
-    """Rounds a tensor to an integer grid, and keeps the range that the grid spans."""
+    """Observes the range of a tensor, and fake-quantizes it."""
 
-    range: Tensor  # low and high; equal until it has seen data
+    range: Tensor  # weighted: low, high, and their weight
     log_gain: nn.Parameter | None  # a learned factor on the range
-    # Divides each channel before rounding. The layers after it multiply their weights by it.
-    balance: Tensor | None
+    # Weighted, with the weight last: a divisor for each channel. The layers after this quantizer
+    # multiply their weights by it, as in SmoothQuant and cross-layer equalization.
+    smoothing: Tensor | None
+    switches: Switches
 
     def __init__(self, name: str, number_format: ActivationFormat, switches: Switches) -> None:
         super().__init__()
-        self.name, self.format, self.switches = name, number_format, switches
-        self.limits, self.is_balanced = number_format.limits, False
-        start = number_format.fixed_range or (0.0, 0.0)
-        self.register_buffer("range", torch.tensor(start, dtype=torch.float32))
-        self.register_buffer("balance", None)
-        gain = nn.Parameter(torch.zeros(1, dtype=torch.float32)) if number_format.learned else None
+        self.name, self.format = name, number_format
+        vars(self)["switches"] = switches  # the store holds its state
+        self.register_buffer("range", state.zeros(3))
+        self.register_buffer("smoothing", None)
+        gain = nn.Parameter(state.zeros(1)) if number_format.learned else None
         self.register_parameter("log_gain", gain)
+        if number_format.fixed_range:
+            state.write(self.range, 0, (*number_format.fixed_range, 1))
 
     def extra_repr(self) -> str:
-        return f"{self.name}, bits={self.format.bits}"
+        return f"{self.name}, bits={self.format.codes.dtype.bits}"
 
-    def reserve_balance(self, channels: int) -> None:
-        if self.balance is None or len(self.balance) < channels:
-            self.balance = self.range.new_ones(channels)
+    def reserve_smoothing(self, channels: int) -> None:
+        if self.smoothing is None or len(self.smoothing) <= channels:
+            self.smoothing = self.range.new_zeros(channels + 1)
 
-    def refresh(self) -> None:
-        self.is_balanced = self.balance is not None and bool((self.balance != 1).any())
+    def smoothing_factors(self) -> Tensor | None:
+        """None if there are known to be none."""
+        if (smoothing := self.own("smoothing")) is None:
+            return None
+        weight = smoothing[-1]
+        if is_on_host(smoothing):
+            return smoothing[:-1] / weight if weight.item() > 0 else None
+        return torch.where(weight > 0, smoothing[:-1] / weight, 1.0)
+
+    def set_smoothing(self, factors: Tensor | None) -> None:
+        if self.smoothing is not None:
+            self.smoothing.fill_(factors is not None)
+            if factors is not None:
+                self.smoothing[: len(factors)] = factors
 
     @property
     def is_calibrated(self) -> bool:
-        low, high = self.range.tolist()
-        return low < high
+        return self.range.tolist()[2] > 0
 
     def set_range(self, low: float, high: float) -> None:
         low = min(low, 0.0)
-        self.range.copy_(torch.tensor((low, max(high, 0.0 if low < 0 else _NARROWEST))))
+        state.write(self.range, 0, (low, max(high, 0.0 if low < 0 else _NARROWEST), 1))
         if self.log_gain is not None:
             self.log_gain.detach().zero_()
 
-    def grid(self) -> Grid | None:
-        low, high = self.range.tolist()
-        if not low < high:
+    def qparams(self) -> QParams | None:
+        """As Python numbers. None until it has seen data."""
+        low, high, weight = self.own("range").tolist()
+        if not weight > 0:
             return None
-        (first, last), number_format = self.limits, self.format
-        if number_format.power_of_two or number_format.symmetric or number_format.learned:
-            scale, lowest = (part.item() for part in self.grid_on_device()[:2])
-        else:
-            scale = struct.unpack("f", struct.pack("f", (high - low) / (last - first)))[0]
-            lowest = round(low / scale)
-        return Grid(scale, int(lowest), int(lowest) + last - first, number_format.rounding)
+        if not (self.format.learned or self.format.codes.power_of_two):
+            return affine.choose_qparams(low / weight, high / weight, self.format.codes)
+        scale, lowest, highest = self._qparams_in_tensors(self._unweighted_range())
+        return QParams(scale.item(), int(lowest), int(highest))
 
-    def grid_on_device(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The scale, the lowest and the highest step, and whether the range is set."""
-        low, high = self.range.detach().unbind()
-        steps, half = self.limits[1] - self.limits[0], 1 << self.format.bits - 1
-        scale = (
-            torch.maximum(-low, high) / (half - 1)
-            if self.format.symmetric
-            else (high - low) / steps
-        )
-        scale = torch.where(low < high, scale, 1.0)
-        lowest = torch.full_like(scale, -half) if self.format.symmetric else (low / scale).round()
+    def _qparams_in_tensors(self, unweighted: Tensor) -> QParams:
+        (low, high, is_set), gain = unweighted.unbind(), None
         if self.log_gain is not None:
-            scale = scale * self.log_gain[0].exp()
-        if self.format.power_of_two:
-            scale = rounding.StraightThrough.apply(
-                scale, rounding.next_power_of_two(scale.detach())
-            )
-        return scale, lowest, lowest + steps, low < high
+            high = high + (1 - is_set)  # an unset range's tiny scale would overflow its gradient
+            gain = self.log_gain[0].exp()
+        return affine.choose_qparams(low, high, self.format.codes, gain)
+
+    def _unweighted_range(self) -> Tensor:
+        """Low, high and 1; or zeros, if it is not set."""
+        return self.range / self.range[2].clamp_min(LEAST_WEIGHT)
 
     def scale(self) -> Tensor | float | None:
-        if rounding.is_on_host(self.range):
-            return None if (grid := self.grid()) is None else grid.scale
-        scale, _, _, is_set = self.grid_on_device()
-        return torch.where(is_set, scale.detach(), 1e-6)
+        if is_on_host(self.own("range")):
+            return None if (qparams := self.qparams()) is None else qparams.scale
+        scale = self._qparams_in_tensors(unweighted := self._unweighted_range()).scale
+        return torch.where(unweighted[2] > 0, scale.detach(), 1e-6)
 
     def forward(
-        self, x: Any, clamp: Clamp | None = None, escapes: bool = False, balance: int | None = None
+        self,
+        x: Any,
+        clamp: Clamp | None = None,
+        escapes: bool = False,
+        channel_axis: int | None = None,
     ) -> Any:
         """Round ``x``, after the activation ``clamp``. ``escapes`` if the result may be written to.
 
-        ``balance`` is the channel axis, if the layers after this one make up for a balance.
+        ``channel_axis`` is given if the layers after this one make up for smoothing.
         """
-        switches = self.switches
-        if not (switches.is_active and isinstance(x, Tensor) and x.numel()):
+        if not (isinstance(x, Tensor) and x.numel()):
             return clamped(x, clamp)
+        switches = self.switches
+        quantizing, observing = switches.read()
         if switches.on_tensor is not None:
-            switches.on_tensor(self, clamped(x, clamp), balance)
-        original = x
-        if balance is not None and self.is_balanced:
-            x = balanced(x, self.balance, balance)
-        if self.training and switches.observing and not self.format.fixed_range:
-            self._observe(x, clamp)
-        if not (switches.quantizing and x.is_floating_point()):
-            return clamped(original, clamp)
-        if self.log_gain is not None and torch.is_grad_enabled():
-            scale, lowest, highest, is_set = self.grid_on_device()
-            x = clamped(x, clamp)
-            y = rounding.snap_with_learned_scale(x, scale, lowest, highest, self.format.rounding)
-            return torch.where(is_set, y, x)
-        if rounding.is_on_host(x) and x.dtype is torch.float32:
-            return self._snap_on_host(x, clamp, escapes)
-        grid = self.grid_on_device()
-        if torch.compiler.is_compiling():  # or the compiler works the grid out for each element
-            scale, lowest, highest = torch.stack(grid[:3]).unbind()
-            grid = scale, lowest, highest, grid[3]
-        return rounding.SnapWithMask.apply(clamped(x, clamp), *grid, self.format.rounding)
+            switches.on_tensor(self, clamped(x, clamp), channel_axis)
+        if not self.training or self.format.fixed_range:
+            observing = False
+        if quantizing is False and observing is False:
+            return clamped(x, clamp)
+        smooth = x if channel_axis is None else smoothed(x, self.smoothing_factors(), channel_axis)
+        observed = None if observing is False else self._observe(smooth, clamp, observing)
+        if quantizing is False or not x.is_floating_point():
+            return clamped(x, clamp)
+        is_learning = self.format.learned and torch.is_grad_enabled()
+        if quantizing is True and not is_learning and x.dtype is torch.float32 and is_on_host(x):
+            return self._round_on_host(smooth, clamp, escapes)
+        y = self._round_in_tensors(clamped(smooth, clamp), observed, quantizing, is_learning)
+        return y if smooth is x or quantizing is True else y.where(quantizing, clamped(x, clamp))
 
-    def _snap_on_host(self, x: Tensor, clamp: Clamp | None, escapes: bool) -> Tensor:
-        grid = self.grid()
-        if grid is None:
+    def _round_on_host(self, x: Tensor, clamp: Clamp | None, escapes: bool) -> Tensor:
+        qparams, codes = self.qparams(), self.format.codes
+        if qparams is None:
             self._warn_uncalibrated()
             return clamped(x, clamp)
-        if clamp is not None and not covers(grid, clamp):
+        if clamp is not None and not covers(qparams, clamp):
             x, escapes = clamped(x, clamp), True
         if not (x.requires_grad and torch.is_grad_enabled()):
-            return rounding.snap(x, grid)
-        # In eval mode the result must be exactly on the grid, as it is when deployed.
+            return affine.fake_quantize(x, qparams, codes)
+        # In eval mode each value must be exactly a step, as it is when deployed.
         is_exact = escapes or not self.training
-        snap = rounding.SnapKeepingInput if is_exact else rounding.SnapKeepingOutput
-        return snap.apply(x, grid, clamp is not None and clamp[0] == 0 == grid.lowest)
+        function = fake_quantize.SavingInput if is_exact else fake_quantize.SavingOutput
+        is_relu = clamp is not None and clamp[0] == 0 == qparams.lowest
+        return function.apply(x, qparams, codes, is_relu)
 
-    def _observe(self, x: Tensor, clamp: Clamp | None) -> None:
-        if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
-            return  # a checkpointed forward, run again for backward
+    def _round_in_tensors(
+        self, x: Tensor, observed: Tensor | None, quantizing: Flag, is_learning: bool
+    ) -> Tensor:
+        unweighted = self._unweighted_range() if observed is None else observed
+        qparams, codes, is_set = (
+            self._qparams_in_tensors(unweighted),
+            self.format.codes,
+            unweighted[2],
+        )
+        is_on = is_set.logical_and(quantizing) if isinstance(quantizing, Tensor) else is_set > 0
+        if is_learning:
+            with torch.no_grad():
+                steps = affine.nearest_steps(x.float(), qparams, codes)
+                steps = affine.saturate_(steps, qparams, codes.block)
+            y = affine.with_scale_gradient(x.float(), steps, qparams, codes.block)
+            return torch.where(is_on, y.to(x.dtype), x)
+        if torch.compiler.is_compiling() and not codes.symmetric:
+            # Or the compiler works the qparams out again for each element.
+            qparams = QParams(*torch.stack(list(qparams)).unbind())
+        return fake_quantize.SavingMask.apply(x, *qparams, is_on, codes)
+
+    def _observe(self, x: Tensor, clamp: Clamp | None, observing: Flag) -> Tensor | None:
+        """Move the range. Where that is done in tensors, returns it unweighted."""
+        if not torch.compiler.is_compiling() and torch_private.is_in_backward():
+            return None  # a checkpointed forward, run again for backward
         floor = -math.inf if clamp is None or clamp[0] is None else clamp[0]
         ceiling = math.inf if clamp is None or clamp[1] is None else clamp[1]
         momentum = 0.0 if self.format.learned else _MOMENTUM
-        smallest, largest = rounding.extremes(x)
-        if rounding.is_on_host(x):
+        smallest, largest = affine.extremes(x)
+        # On both paths, one overflow must not poison the range.
+        if observing is True and is_on_host(x):
             low, high = smallest.item(), largest.item()
-            if math.isfinite(low) and math.isfinite(high):  # one overflow must not poison the range
+            if math.isfinite(low) and math.isfinite(high):
                 low, high = min(max(low, floor), 0.0), min(max(high, _NARROWEST), ceiling)
-                old_low, old_high = self.range.tolist()
-                step = momentum if old_high - old_low > 2 * _NARROWEST else 1.0
-                self.range.numpy()[:] = (
-                    old_low + step * (low - old_low),
-                    old_high + step * (high - old_high),
-                )
-        else:
-            ends = smallest.float().clamp(floor, 0.0), largest.float().clamp_min(_NARROWEST)
-            batch = torch.stack(ends).clamp_max(ceiling)
-            is_set = self.range[1] - self.range[0] > 2 * _NARROWEST
-            moved = torch.where(is_set, self.range.lerp(batch, momentum), batch)
-            self.range.copy_(
-                torch.where(smallest.isfinite() & largest.isfinite(), moved, self.range)
-            )
+                old_low, old_high, weight = (stored := self.own("range")).tolist()
+                if old_high - old_low > 2 * _NARROWEST * weight > 0:
+                    old_low, old_high = old_low / weight, old_high / weight
+                    low = old_low + momentum * (low - old_low)
+                    high = old_high + momentum * (high - old_high)
+                stored.numpy()[:] = low, high, 1
+            return None
+        smallest, largest, old = smallest.float(), largest.float(), self._unweighted_range()
+        one = torch.rsub(largest - smallest, 1, alpha=0)  # NaN unless both are finite
+        ends = smallest.clamp(floor, 0.0), largest.clamp(min(_NARROWEST, ceiling), ceiling)
+        batch = torch.stack((*ends, one))
+        moved = torch.where(old[1] - old[0] > 2 * _NARROWEST, old.lerp(batch, momentum), batch)
+        new = torch.where(one == observing, moved, old)
+        self.range.copy_(new)
+        return new
 
     def _warn_uncalibrated(self) -> None:
         if not self.training:
@@ -178,22 +206,8 @@ class Quantizer(State):
             )
 
 
-def covers(grid: Grid, clamp: Clamp) -> bool:
-    """Whether saturating to the grid does all that the clamp would."""
-    low, high = clamp
-    return (low is None or grid.lowest >= low / grid.scale - 0.5) and (
-        high is None or grid.highest <= high / grid.scale + 0.5
-    )
-
-
-def clamped(x: Tensor, clamp: Clamp | None) -> Tensor:
-    if clamp is None:
+def smoothed(x: Tensor, factors: Tensor | None, axis: int) -> Tensor:
+    """``x`` with each channel divided by its factor. ``axis`` counts from the end."""
+    if factors is None:
         return x
-    low, high = clamp
-    if high is None:
-        return F.relu(x) if low == 0 else x.clamp_min(low or 0)
-    return F.hardtanh(x, -math.inf if low is None else low, high)
-
-
-def balanced(x: Tensor, balance: Any, axis: int) -> Tensor:
-    return x * (1 / balance[: x.shape[axis]]).view(-1, *[1] * (-1 - axis)).to(x.dtype)
+    return x * (1 / factors[: x.shape[axis]]).view(-1, *[1] * (-1 - axis)).to(x.dtype)

@@ -1,116 +1,152 @@
-"""The quantizer of one weight. Its grid follows the weight; what is tuned is kept beside it."""
+"""The quantizer of one weight. Its qparams follow the weight; what data has fitted is kept."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from fxquant.layers import rounding
-from fxquant.layers.state import State
+from fxquant.layers import affine, state
+from fxquant.layers.affine import QParams, StraightThrough, per_row
+from fxquant.layers.state import LEAST_WEIGHT, Flag, State
 from fxquant.spec.formats import WeightFormat
+from fxquant.spec.layout import Layout
+from fxquant.util.torch_private import parameter_table, unsaved_buffers
 
-_SMALLEST_SCALE = 1e-12
-# With so few steps, a grid out to the largest weight wastes most of them. In multiples of the RMS:
+# With so few codes, a range out to the largest weight wastes most of them. In multiples of the RMS:
 _REACH = {1: 0.8, 2: 1.2, 3: 2.1, 4: 2.9}
+# The first entries of `fitted`: the weights of what follows them, and of the offsets. Those
+# suit the rows that they were refined on, which are the stored weight's rows or its columns.
+CORRECTION, CLIP, REFINED, REFINED_TRANSPOSED, HEAD = range(5)
 
 
-class WeightGrid(NamedTuple):
-    """The values ``scale * n``, for n from ``lowest`` to ``highest``; for each row, or for all."""
+class Fit(NamedTuple):
+    """What calibration, refinement and learning have found. None stands for zeros."""
 
-    scale: Tensor
-    lowest: Any
-    highest: Any
+    log_clip: Tensor | None = None  # of a factor on each row's range
+    correction: Tensor | None = None  # added to each bias, to undo the mean error of rounding
+    is_refined: Flag = False
 
 
-def per_row(values: Any, rows: Tensor) -> Any:
-    return values.view(-1, *[1] * (rows.dim() - 1)) if isinstance(values, Tensor) else values
+_UNFITTED = Fit()
 
 
 class WeightQuantizer(State):
-    log_clip: Tensor  # a factor on each row's range
-    correction: Tensor  # added to each bias, to undo the mean error of rounding
-    offsets: Tensor  # added to the nearest codes; empty until `refine`
+    fitted: Tensor  # weighted: the head, the corrections, and the log clips unless they are learned
+    log_clip: nn.Parameter | None
+    offsets: Tensor  # what `refine` adds to each nearest step, flat
 
-    def __init__(self, name: str, number_format: WeightFormat, rows: int) -> None:
+    def __init__(
+        self, name: str, number_format: WeightFormat, shape: Sequence[int], groups: int = 1
+    ) -> None:
         super().__init__()
-        self.name, self.format = name, number_format
-        self.is_clipped = self.is_corrected = False
-        zeros = torch.zeros(rows, dtype=torch.float32)
-        if number_format.learned:
-            self.log_clip = nn.Parameter(zeros.clone())
-        else:
-            self.register_buffer("log_clip", zeros.clone())
-        self.register_buffer("correction", zeros)
-        self.register_buffer("offsets", torch.zeros(0, dtype=torch.int8))
+        self.name, self.format, self.shape = name, number_format, tuple(shape)
+        self.rows = max(shape[0], shape[1] * groups)  # whichever axis an op takes for its output
+        is_learned = number_format.learned
+        self.register_buffer("fitted", state.zeros(HEAD + self.rows * (1 if is_learned else 2)))
+        self.register_parameter(
+            "log_clip", nn.Parameter(state.zeros(self.rows)) if is_learned else None
+        )
+        self.register_buffer("offsets", torch.zeros(math.prod(shape), dtype=torch.int8))
 
     def extra_repr(self) -> str:
         return f"{self.name}, bits={self.format.bits}"
 
-    def without_state(self) -> "WeightQuantizer":
+    def without_keys(self) -> Self:
         """For a weight that a graph meets after preparation, when the keys are fixed."""
-        self._non_persistent_buffers_set.update(self._buffers)
-        if self.format.learned:
-            self.format = dataclasses.replace(self.format, learned=False)
-            self.register_buffer("log_clip", self._parameters.pop("log_clip").detach(), False)  # type: ignore[union-attr]
+        self.format = dataclasses.replace(self.format, learned=False)
+        parameter_table(self)["log_clip"] = None
+        self.fitted = state.zeros(HEAD + 2 * self.rows)
+        unsaved_buffers(self).update(("fitted", "offsets"))
         return self
 
-    def refresh(self) -> None:
-        self.is_clipped, self.is_corrected = bool(self.log_clip.any()), bool(self.correction.any())
+    def before_load(self, state: dict[str, Any], prefix: str) -> None:
+        if f"{prefix}fitted" in state and f"{prefix}offsets" not in state:  # left out, as zeros
+            state[f"{prefix}offsets"] = torch.zeros_like(self.offsets)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if (offsets := state.get(f"{prefix}offsets")) is not None:
-            self.offsets = self.offsets.new_empty(offsets.shape)
-        super()._load_from_state_dict(state, prefix, *args)
-
-    def grid(self, rows: Tensor, is_depthwise: bool, log_clip: Tensor | None = None) -> WeightGrid:
-        rows, number_format = rows.detach(), self.format
-        axes = tuple(range(number_format.per_channel, rows.dim()))
-        high, depth = rows.amax(axes).view(-1), rows.amin(axes).neg_().view(-1)
-        if number_format.bits in _REACH and number_format.symmetric:
-            rms = (
-                torch.linalg.vector_norm(rows, dim=axes).view(-1)
-                * (len(high) / rows.numel()) ** 0.5
-            )
-            high = depth = torch.minimum(
-                torch.maximum(high, depth), rms * _REACH[number_format.bits]
-            )
-        if number_format.symmetric:
-            highest = number_format.depthwise_limit if is_depthwise else number_format.limit
-            scale = torch.maximum(high, depth).div_(highest).clamp_min_(_SMALLEST_SCALE)
-            lowest = -highest - number_format.has_spare_code
+    def fit(self, layout: Layout) -> Fit:
+        fitted, rows = self.own("fitted"), self.rows
+        parts: list[Tensor | None]  # the corrections, then the log clips
+        weights: Any = fitted[:HEAD]
+        if state.is_on_host(fitted):
+            weights = weights.tolist()
+            if not (any(weights) or self.format.learned):
+                return _UNFITTED
+            parts = [
+                fitted[start : start + rows] / weight if weight > 0 else None
+                for start, weight in ((HEAD, weights[CORRECTION]), (HEAD + rows, weights[CLIP]))
+            ]
         else:
-            steps, depth = (1 << number_format.bits) - 1, depth.clamp_min(0)
-            scale = ((high.clamp_min(0) + depth) / steps).clamp_min_(_SMALLEST_SCALE)
-            lowest = -(depth / scale).round()  # type: ignore[assignment]
-            highest = lowest + steps
-        if log_clip is not None or self.is_clipped or number_format.learned:
-            scale = scale * (self.log_clip[: len(scale)] if log_clip is None else log_clip).exp()
-        return WeightGrid(self.legal(scale), lowest, highest)
+            values = fitted[HEAD:].view(-1, rows)
+            parts = list((values / weights[: len(values), None].clamp_min(LEAST_WEIGHT)).unbind())
+        log_clip = self.log_clip if self.format.learned else parts[CLIP]
+        can_be_refined = not layout.kind.startswith("conv_transpose")
+        is_refined = can_be_refined and weights[REFINED + layout.transposed] > 0
+        return Fit(log_clip, parts[CORRECTION], is_refined)
 
-    def legal(self, scale: Tensor) -> Tensor:
-        if not self.format.power_of_two:
-            return scale
-        return rounding.StraightThrough.apply(scale, rounding.next_power_of_two(scale.detach()))
+    def reset(self) -> None:
+        for tensor in (self.fitted, self.offsets, *self.parameters()):
+            tensor.detach().zero_()
 
-    def steps(self, rows: Tensor, grid: WeightGrid, factor: Tensor | None = None) -> Tensor:
+    def set_log_clip(self, values: Tensor) -> None:
+        if self.log_clip is None:
+            self._set(CLIP, self.fitted[HEAD + self.rows :], values)
+        else:
+            self.log_clip.detach()[: len(values)] = values
+
+    def set_correction(self, values: Tensor) -> None:
+        self._set(CORRECTION, self.fitted[HEAD : HEAD + self.rows], values)
+
+    def set_offsets(self, offsets: Tensor, layout: Layout) -> None:
+        self.clear_offsets()
+        self._set(REFINED + layout.transposed, self.offsets, offsets.flatten())
+
+    def clear_offsets(self) -> None:
+        self.fitted[REFINED:HEAD] = 0
+        self.offsets.zero_()
+
+    def _set(self, weight: int, destination: Tensor, values: Tensor) -> None:
+        destination.zero_()[: len(values)] = values
+        self.fitted[weight] = values.any()
+
+    def qparams(self, rows: Tensor, layout: Layout, fit: Fit) -> QParams:
+        codes = self.format.depthwise_codes if layout.is_depthwise(rows) else self.format.codes
+        low, high = affine.extremes(rows, codes.block)
+        if not low.dim():
+            low, high = low[None], high[None]
+        if not codes.symmetric:
+            low, high = low.clamp_max(0), high.clamp_min(0)
+        elif codes.dtype.bits in _REACH:
+            reach = affine.root_mean_squares(rows, codes.block) * _REACH[codes.dtype.bits]
+            low, high = torch.maximum(low, -reach), torch.minimum(high, reach)
+        gain = None if fit.log_clip is None else per_row(fit.log_clip[: len(low)].exp(), low)
+        return affine.choose_qparams(low, high, codes, gain)
+
+    def steps(self, rows: Tensor, qparams: QParams, fit: Fit, factor: Tensor | None) -> Tensor:
         """The multiple of the scale that each weight becomes. ``factor`` has been folded in."""
-        steps = rows.detach() / per_row(grid.scale.detach(), rows)
-        steps = steps.gt_(0).mul_(2).sub_(1) if self.format.bits == 1 else steps.round_()
-        if is_refined := self.offsets.shape == rows.shape:
-            steps += (
-                self.offsets
-                if factor is None
-                else self.offsets * per_row(factor.detach().sign(), rows)
-            )
-        fits = self.format.bits not in _REACH and self.format.symmetric and not self.is_clipped
-        if is_refined or self.format.learned or not fits:
-            steps.clamp_(per_row(grid.lowest, rows), per_row(grid.highest, rows))
+        codes = self.format.codes
+        if qparams.scale.requires_grad:
+            qparams = qparams._replace(scale=qparams.scale.detach())
+        steps = affine.nearest_steps(rows.detach(), qparams, codes)
+        is_refined = fit.is_refined is not False and self.offsets.numel() == rows.numel()
+        if is_refined:
+            sign = None if factor is None else per_row(factor.detach().sign(), rows)
+            if isinstance(fit.is_refined, Tensor):
+                sign = fit.is_refined if sign is None else sign * fit.is_refined
+            offsets = self.offsets.view(rows.shape)
+            steps = steps.add_(offsets) if sign is None else steps.addcmul_(offsets, sign)
+        spans_all = codes.symmetric and codes.dtype.bits not in _REACH and fit.log_clip is None
+        if is_refined or not spans_all:
+            affine.saturate_(steps, qparams, codes.block)
         return steps
 
-    def fake(self, rows: Tensor, grid: WeightGrid, factor: Tensor | None = None) -> Tensor:
-        scale, steps = per_row(grid.scale, rows), self.steps(rows, grid, factor)
-        if not (self.format.learned and torch.is_grad_enabled()):
-            return rounding.StraightThrough.apply(rows, steps.mul_(scale.detach()))
-        exact = (rows / scale).clamp(per_row(grid.lowest, rows), per_row(grid.highest, rows))
-        return rounding.StraightThrough.apply(exact, steps) * scale
+    def fake_quantize(
+        self, rows: Tensor, qparams: QParams, fit: Fit, factor: Tensor | None = None
+    ) -> Tensor:
+        steps, block = self.steps(rows, qparams, fit, factor), self.format.codes.block
+        if self.format.learned and torch.is_grad_enabled():
+            return affine.with_scale_gradient(rows, steps, qparams, block)
+        scale = affine.spread(qparams.scale.detach(), rows, block)
+        return StraightThrough.apply(rows, steps.mul_(scale))

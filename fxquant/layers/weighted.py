@@ -1,5 +1,6 @@
 """A convolution, linear layer or embedding with fake-quantized weights."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -7,17 +8,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxquant.layers import affine
 from fxquant.layers import norm as batch_norm
-from fxquant.layers.quantizer import Quantizer, balanced
-from fxquant.layers.rounding import StraightThrough, next_power_of_two
+from fxquant.layers.affine import QParams, per_row
+from fxquant.layers.bias import LARGEST_CODE, rounded_bias
+from fxquant.layers.norm import Norm
+from fxquant.layers.quantizer import Quantizer, smoothed
+from fxquant.layers.state import Flag, select
 from fxquant.layers.switches import Switches
-from fxquant.layers.weight_quantizer import WeightGrid, WeightQuantizer, per_row
-from fxquant.spec.formats import Layout
+from fxquant.layers.weight_quantizer import Fit, WeightQuantizer
+from fxquant.spec.layout import Layout
+from fxquant.stored import Stored
 
-_LARGEST_BIAS_CODE = 2.0**30
+Options = Mapping[str, Any]  # the user's stride, padding and so on
 
 
-def compute(layout: Layout, x: Tensor, weight: Tensor, bias: Tensor | None, options: Any) -> Tensor:
+def compute(
+    layout: Layout, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options
+) -> Tensor:
     if layout.kind == "linear":
         return F.linear(x, weight.t() if layout.transposed else weight, bias)
     if layout.kind == "embedding":
@@ -30,9 +38,10 @@ class Folded(NamedTuple):
 
     rows: Tensor
     bias: Tensor | None
-    grid: WeightGrid
+    qparams: QParams
+    fit: Fit
     factor: Tensor | None  # by which each row has been multiplied
-    input_scale: Any
+    input_scale: Tensor | float | None  # None unless the bias is added in an integer accumulator
 
 
 @dataclass
@@ -42,94 +51,91 @@ class LayerCall:
     layer: "Layer"
     weight: Tensor
     bias: Tensor | None = None
-    norm: Any = None
-    grid: Quantizer | None = None  # that the input lies on
-    is_balanced: bool = False  # the input has been divided by the grid's balance
-    into: Quantizer | None = None  # the quantizer whose balance the output must be divided by
-    options: dict[str, Any] = field(default_factory=dict)
-    input: Any = None
+    norm: Norm | None = None
+    input_quantizer: Quantizer | None = None
+    is_smoothed: bool = False  # that quantizer has divided the input by its smoothing factors
+    equalizer: Quantizer | None = None  # the output must be divided by this one's factors
+    options: Options = field(default_factory=dict)
+    input: Tensor = field(default=None)  # type: ignore[assignment]  # unless read from a graph
+
+    def input_factors(self) -> Tensor | None:
+        quantizer = self.input_quantizer if self.is_smoothed else None
+        return None if quantizer is None else quantizer.smoothing_factors()
+
+    def output_factors(self) -> Tensor | None:
+        return None if self.equalizer is None else self.equalizer.smoothing_factors()
+
+    def smoothed_input(self, x: Tensor) -> Tensor:
+        return smoothed(x, self.input_factors(), self.layer.layout.channel_axis)
+
+    def smoothed_output(self, y: Tensor) -> Tensor:
+        return smoothed(y, self.output_factors(), self.layer.layout.channel_axis)
 
     def rows(self) -> Tensor:
-        layout = self.layer.layout
+        layout, factors = self.layer.layout, self.input_factors()
         rows = layout.to_rows(self.weight).float()
-        if self.is_balanced and self.grid is not None and self.grid.is_balanced:
-            rows = layout.scale_inputs(rows, self.grid.balance)  # type: ignore[arg-type]
-        return rows
+        return rows if factors is None else layout.scale_inputs(rows, factors)
 
-    def corrected_bias(self, rows: Tensor) -> Tensor | None:
-        quantizer = self.layer.quantizer
-        if not quantizer.is_corrected or self.layer.layout.kind == "embedding":
+    def fit(self) -> Fit:
+        return self.layer.quantizer.fit(self.layer.layout)
+
+    def corrected_bias(self, rows: Tensor, fit: Fit) -> Tensor | None:
+        if fit.correction is None or self.layer.layout.kind == "embedding":
             return self.bias
-        correction = quantizer.correction[: len(rows)]
+        correction = fit.correction[: len(rows)]
         return correction if self.bias is None else self.bias + correction
 
     def factor(self) -> Tensor | None:
+        """What folding multiplies each row by."""
         factor = None if self.norm is None else batch_norm.factor_of(self.norm)
-        if self.into is None or not self.into.is_balanced:
+        if (divisors := self.output_factors()) is None:
             return factor
-        balance: Any = self.into.balance
-        return (1 if factor is None else factor) / balance
+        return (1 if factor is None else factor) / divisors
 
     def fold(self) -> Folded:
-        rows, factor, quantizer = self.rows(), self.factor(), self.layer.quantizer
-        bias = self.corrected_bias(rows)
+        rows, factor, fit, quantizer = self.rows(), self.factor(), self.fit(), self.layer.quantizer
+        bias, codes = self.corrected_bias(rows, fit), quantizer.format.codes
         if self.norm is not None:
             bias = batch_norm.folded_bias(bias, self.norm)
-        if self.into is not None and self.into.is_balanced and bias is not None:
-            bias = bias / self.into.balance  # type: ignore[operator]
+        if bias is not None and (divisors := self.output_factors()) is not None:
+            bias = bias / divisors
         if factor is not None:
             rows = rows * per_row(factor, rows)
-        grid = quantizer.grid(rows, self.layer.layout.is_depthwise(rows))
-        input_scale = None if self.grid is None else self.grid.scale()
+        qparams, input_scale = quantizer.qparams(rows, self.layer.layout, fit), None
+        if self.input_quantizer is not None and codes.block.spans_rows:
+            input_scale = self.input_quantizer.scale()
         if bias is not None and input_scale is not None:
             # A channel of almost no weight would need more than 32 bits for its bias.
-            least = bias.detach().float().abs() / (input_scale * _LARGEST_BIAS_CODE)
-            least = least if quantizer.format.per_channel else least.max()
-            grid = grid._replace(scale=quantizer.legal(torch.maximum(grid.scale, least)))
-        return Folded(rows, bias, grid, factor, input_scale)
+            least = bias.detach().float().abs() / (input_scale * LARGEST_CODE)
+            least = least if codes.block.separates_rows else least.max()
+            scale = affine.legal_scale(torch.maximum(qparams.scale, least), codes)
+            qparams = QParams(scale, qparams.lowest, qparams.highest)
+        return Folded(rows, bias, qparams, fit, factor, input_scale)
 
-    def fake_rows(self) -> Tensor:
+    def fake_rows(self, fit: Fit | None = None) -> Tensor:
         """The rows as rounding leaves them, for a BatchNorm that is yet to be applied."""
-        rows, quantizer = self.rows(), self.layer.quantizer
-        factor = None if quantizer.format.commutes_with_fold else self.factor()
+        rows, quantizer, layout = self.rows(), self.layer.quantizer, self.layer.layout
+        fit = self.fit() if fit is None else fit
+        factor = None if quantizer.format.codes.commutes_with_fold else self.factor()
         if factor is None:
-            return quantizer.fake(rows, quantizer.grid(rows, self.layer.layout.is_depthwise(rows)))
+            return quantizer.fake_quantize(rows, quantizer.qparams(rows, layout, fit), fit)
         factor = factor.detach()
         factor = per_row(torch.where(factor.abs() > 1e-12, factor, 1e-12), rows)
-        grid = quantizer.grid(rows * factor, self.layer.layout.is_depthwise(rows))
-        return quantizer.fake(rows * factor, grid, factor) / factor
+        rows = rows * factor
+        qparams = quantizer.qparams(rows, layout, fit)
+        return quantizer.fake_quantize(rows, qparams, fit, factor) / factor
 
 
-def bias_step(bias: Tensor, scale: Tensor, input_scale: Any, bits: int | None) -> Tensor | None:
-    """The accumulator's step, times the power of two that fits a narrow bias into its bits."""
-    if bits is None or (bits == 32 and input_scale is None):
-        return None
-    if bits == 32:
-        return scale.detach() * input_scale
-    bias, limit = bias.detach().float().abs(), (1 << bits - 1) - 1
-    if input_scale is None:
-        return (bias.max() / limit).clamp_min(1e-12)
-    step = scale.detach() * input_scale
-    return step * next_power_of_two((bias / step / limit).clamp_min(1))
-
-
-def rounded_bias(
-    bias: Tensor | None, scale: Tensor, input_scale: Any, bits: int | None
-) -> Tensor | None:
-    if bias is None or (step := bias_step(bias, scale, input_scale, bits)) is None:
-        return bias
-    return StraightThrough.apply(bias.float(), (bias.detach().float() / step).round_().mul_(step))
-
-
-class Layer(nn.Module):
+class Layer(Stored, nn.Module):
     """The user's layer keeps its parameters: the graph passes them in."""
 
     quantizer: WeightQuantizer
+    switches: Switches
 
     def __init__(self, layout: Layout, quantizer: WeightQuantizer, switches: Switches) -> None:
         super().__init__()
-        self.name, self.layout, self.switches = quantizer.name, layout, switches
-        vars(self)["quantizer"] = quantizer  # the store holds its state
+        self.name, self.layout = quantizer.name, layout
+        vars(self).update(quantizer=quantizer, switches=switches)  # the store holds their state
 
     def extra_repr(self) -> str:
         return f"{self.name}, {self.layout.kind}, bits={self.quantizer.format.bits}"
@@ -139,10 +145,10 @@ class Layer(nn.Module):
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
-        norm: Any = None,
-        grid: Quantizer | None = None,
-        balanced: bool = False,
-        into: Quantizer | None = None,
+        norm: Norm | None = None,
+        input_quantizer: Quantizer | None = None,
+        is_smoothed: bool = False,
+        equalizer: Quantizer | None = None,
         outputs: slice | None = None,
         **options: Any,
     ) -> Tensor:
@@ -150,34 +156,68 @@ class Layer(nn.Module):
         is_foreign = x.is_floating_point() and x.dtype != weight.dtype
         if is_foreign and not torch.is_autocast_enabled(x.device.type):
             weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
-        site = LayerCall(self, weight, bias, norm, grid, balanced, into, options, x)
+        call = LayerCall(
+            self, weight, bias, norm, input_quantizer, is_smoothed, equalizer, options, x
+        )
         if self.switches.on_layer is not None:
-            self.switches.on_layer(site)
-        return self.run(site, self.switches.quantizing, outputs)
+            self.switches.on_layer(call)
+        return self.run(call, self.switches.read()[0], outputs)
 
-    def run(self, site: LayerCall, quantizing: bool, outputs: slice | None = None) -> Tensor:
-        x, weight, bias, norm, into = site.input, site.weight, site.bias, site.norm, None
-        if quantizing:
-            if norm is None or not (
-                batch_norm.uses_batch_statistics(norm) or x.dim() != self.layout.rank
-            ):
-                rows, bias, grid, factor, input_scale = site.fold()
-                rows, norm = self.quantizer.fake(rows, grid, factor), None
-                bias = rounded_bias(bias, grid.scale, input_scale, self.quantizer.format.bias_bits)
-            else:
-                rows = site.fake_rows()
-                bias, into = site.corrected_bias(rows), site.into
+    def run(self, call: LayerCall, quantizing: Flag, outputs: slice | None = None) -> Tensor:
+        x, weight, bias, norm = call.input, call.weight, call.bias, call.norm
+        folds = quantizing is not False and (
+            norm is None
+            or not (batch_norm.uses_batch_statistics(norm) or x.dim() != self.layout.rank)
+        )
+        if quantizing is not False:
+            rows, bias = self._rounded_operands(call, folds)
+            if quantizing is not True:
+                rows, bias = self._float_unless(quantizing, call, folds, rows, bias)
             weight = self.layout.from_rows(rows).to(weight.dtype)
             bias = None if bias is None else bias.to(weight.dtype)
         if outputs is not None:
             weight, bias = weight[outputs], None if bias is None else bias[outputs]
-        y = compute(self.layout, x, weight, bias, site.options)
-        y = y if norm is None else norm(y)
-        return (
-            balanced(y, into.balance, self.layout.channel_axis)
-            if into is not None and into.is_balanced
-            else y
+        y = compute(self.layout, x, weight, bias, call.options)
+        if folds or norm is None:
+            return y
+        y = norm(y)
+        if quantizing is False or call.equalizer is None:
+            return y
+        return select(quantizing, call.smoothed_output(y), y)
+
+    def _rounded_operands(self, call: LayerCall, folds: bool) -> tuple[Tensor, Tensor | None]:
+        if not folds:
+            rows = call.fake_rows(fit := call.fit())
+            return rows, call.corrected_bias(rows, fit)
+        rows, bias, qparams, fit, factor, input_scale = call.fold()
+        bias = rounded_bias(bias, qparams.scale, input_scale, self.quantizer.format.bias_bits)
+        return self.quantizer.fake_quantize(rows, qparams, fit, factor), bias
+
+    def _float_unless(
+        self, quantizing: Flag, call: LayerCall, folds: bool, rows: Tensor, bias: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Where the switch cannot be read, it chooses between both sets of operands."""
+        exact_rows, exact_bias = self.layout.to_rows(call.weight).float(), call.bias
+        if folds and call.norm is not None:
+            exact_rows = exact_rows * per_row(batch_norm.factor_of(call.norm), exact_rows)
+            exact_bias = batch_norm.folded_bias(exact_bias, call.norm)
+        has_own_gradient = (
+            self.quantizer.format.learned or call.is_smoothed or call.equalizer is not None
         )
 
+        def choose(rounded: Tensor, exact: Tensor) -> Tensor:
+            if has_own_gradient:
+                return select(quantizing, rounded, exact)
+            chosen = select(quantizing, rounded.detach(), exact.detach())
+            return affine.StraightThrough.apply(exact.float(), chosen)
+
+        if bias is not None:
+            bias = bias * quantizing if exact_bias is None else choose(bias, exact_bias)
+        return choose(rows, exact_rows), bias
+
     def fake_weight(self, weight: Tensor) -> Tensor:
-        return self.layout.from_rows(LayerCall(self, weight).fake_rows()).to(weight.dtype)
+        """For an op that reads a weight in its own way."""
+        if (quantizing := self.switches.read()[0]) is False:
+            return weight
+        rounded = self.layout.from_rows(LayerCall(self, weight).fake_rows()).to(weight.dtype)
+        return select(quantizing, rounded, weight)

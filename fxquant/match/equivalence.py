@@ -1,7 +1,7 @@
 """Checks numerically that a rewrite's replacement computes what it replaces."""
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,21 @@ from fxquant.match import template
 from fxquant.util import randomness
 from fxquant.util.copying import structural_copy
 
-if TYPE_CHECKING:
-    from fxquant.match.patterns import Rewrite
-
 # Wide enough to cross the knees of activations, with the tails and zero included.
 _SCALES = (0.1, 1.0, 5.0)
 _TOLERANCE = 1e-5
 
 
-def call_replacement(rewrite: "Rewrite", values: dict[str, Any]) -> Any:
+class Replacing(Protocol):
+    """What the check needs of a rewrite."""
+
+    function: Callable[..., Any]
+    replacement: Callable[..., Any]
+    parameters: list[template.Parameter]
+    takes: list[str] | None
+
+
+def call_replacement(rewrite: Replacing, values: dict[str, Any]) -> Any:
     if rewrite.takes is None:
         return rewrite.replacement(
             *(values[p.name] for p in rewrite.parameters if p.role == "tensor")
@@ -27,7 +33,7 @@ def call_replacement(rewrite: "Rewrite", values: dict[str, Any]) -> Any:
     return rewrite.replacement(**{name: values[name] for name in rewrite.takes})
 
 
-def check_equivalent(rewrite: "Rewrite", captured: dict[str, Any]) -> None:
+def check_equivalent(rewrite: Replacing, captured: dict[str, Any]) -> None:
     """``captured`` holds the layers and constants of one match."""
     captured = {
         name: structural_copy(value, clone=True, bare=True).to("cpu", torch.float64).eval()
@@ -66,7 +72,7 @@ def _shapes(captured: dict[str, Any]) -> Iterator[tuple[int, ...]]:
         yield from ((2, width, 16, 16), (2, width, 16), (2, 16, width), (2, width, 16, 16, 16))
 
 
-def _compare(rewrite: "Rewrite", wanted: Tensor, values: dict[str, Any]) -> None:
+def _compare(rewrite: Replacing, wanted: Tensor, values: dict[str, Any]) -> None:
     try:
         got = call_replacement(rewrite, values)
     except (RuntimeError, TypeError, ValueError, IndexError) as error:

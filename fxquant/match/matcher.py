@@ -10,13 +10,17 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.errors import PatternError, first_line
-from fxquant.ir.op import COMMUTATIVE, data_users, op_of
+from fxquant.ir.facts import data_users, facts, op_of
+from fxquant.ir.op import COMMUTATIVE
+from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.ir.value_type import ValueType
 from fxquant.match.patterns import Subgraph
 from fxquant.match.template import Parameter, Step
+from fxquant.normalize.arguments import named_arguments
 from fxquant.normalize.constants import fetch
+from fxquant.spec.rules import Rules
 
-Bindings = dict[Any, Any]  # by step or parameter
+Bindings = dict[Step | Parameter, Any]  # a node, or one of the model's literals
 _COUNTS = {2: "two", 3: "three"}
 
 
@@ -30,14 +34,15 @@ class Match:
 @dataclass
 class Found:
     matches: list[Match]  # no two overlap
-    misses: list[tuple[Match, str]]
+    misses: list[tuple[Match, Reason]]
 
 
 def find(
     graph: fx.Graph,
     module: nn.Module,
     tiers: Sequence[Sequence[Subgraph]],
-    veto: Callable[[Match], str | None] = lambda match: None,
+    rules: Rules,
+    veto: Callable[[Match], Reason | None] = lambda match: None,
 ) -> Found:
     """Overlaps go to the earlier tier, the larger match, the earlier pattern, the earlier op."""
     order = {node: index for index, node in enumerate(graph.nodes)}
@@ -52,7 +57,7 @@ def find(
                 kinds = {last.kind or "", *(kind for kind, _ in last.layer_kinds)}
                 ends = {n for kind in kinds for n in by_kind.get(kind, ())}
                 for end in ends.union(layers if last.layer and pattern.leaf_types() else ()):
-                    for bindings in _Unifier(module).step(last, end, {}):
+                    for bindings in _Unifier(module, rules).step(last, end, {}):
                         match = _match(pattern, bindings, order)
                         key = (rank, -len(match.nodes), place, [order[n] for n in match.nodes])
                         candidates.append((key, match))
@@ -74,24 +79,27 @@ def _match(pattern: Subgraph, bindings: Bindings, order: dict[fx.Node, int]) -> 
     return Match(pattern, sorted(nodes, key=order.__getitem__), captured)
 
 
-def _leak(match: Match) -> str | None:
+def _leak(match: Match) -> Reason | None:
     for node in match.nodes[:-1]:
         users = data_users(node)
         if not set(users) <= set(match.nodes):
-            return f"{op_of(node).kind} output has {_COUNTS.get(len(users), len(users))} users"
+            count = _COUNTS.get(len(users), len(users))
+            return Reason.of(ReasonCode.SHARED_RESULT, kind=op_of(node).kind, count=count)
     return None
 
 
-def captured_layer(node: fx.Node, parameter: Parameter, module: nn.Module) -> Any:
+def captured_layer(
+    node: fx.Node, parameter: Parameter, module: nn.Module
+) -> nn.Module | SimpleNamespace:
     """The user's module behind a matched op. For a functional op, its options as attributes."""
-    path = str(node.target) if node.op == "call_module" else node.meta["origin"].owner
+    path = str(node.target) if node.op == "call_module" else facts(node).origin.owner
     layer = fetch(module, path)
     if node.op == "call_module" or isinstance(layer, parameter.classes):
         return layer
     return SimpleNamespace(**op_of(node).options)
 
 
-def _rejection(match: Match, module: nn.Module) -> str | None:
+def _rejection(match: Match, module: nn.Module) -> Reason | None:
     pattern, values = match.pattern, dict(match.captured)
     if pattern.where is None:
         return None
@@ -103,16 +111,16 @@ def _rejection(match: Match, module: nn.Module) -> str | None:
     except Exception as error:
         raise PatternError(
             f"Pattern {pattern.name} ({pattern.source}): 'where' raised {first_line(error)} at "
-            f"{match.nodes[-1].meta.get('name', match.nodes[-1].name)}. An absent layer is None."
+            f"{facts(match.nodes[-1]).name or match.nodes[-1].name}. An absent layer is None."
         ) from error
-    return None if accepted else f"the condition of {pattern.name} does not hold"
+    return None if accepted else Reason.of(ReasonCode.CONDITION_FAILS, pattern=pattern.name)
 
 
 class _Unifier:
     """Each method yields every way to extend the bindings, so that callers can backtrack."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
+    def __init__(self, module: nn.Module, rules: Rules) -> None:
+        self.module, self.rules = module, rules
 
     def value(self, wanted: Any, actual: Any, bound: Bindings) -> Iterator[Bindings]:
         if isinstance(wanted, Step):
@@ -154,12 +162,28 @@ class _Unifier:
                 yield from self.values(
                     step.inputs, op.inputs, {**bound, step: node, step.layer: node}
                 )
-        elif op.kind == step.kind and op.options.keys() == step.options.keys():
+        elif op.kind == step.kind:
+            bound = {**bound, step: node}
+            ways = list(self._by_position(step, node, bound))
+            yield from ways or self._by_name(step, node, bound)
+
+    def _by_position(self, step: Step, node: fx.Node, bound: Bindings) -> Iterator[Bindings]:
+        op = op_of(node)
+        if op.options.keys() == step.options.keys():
             wanted = [*step.inputs, *step.options.values()]
             options = [op.options[key] for key in step.options]
-            yield from self.values(wanted, [*op.inputs, *options], {**bound, step: node})
+            yield from self.values(wanted, [*op.inputs, *options], bound)
             if op.kind in COMMUTATIVE and len(op.inputs) == 2 and op.inputs[0] is not op.inputs[1]:
-                yield from self.values(wanted, [*op.inputs[::-1], *options], {**bound, step: node})
+                yield from self.values(wanted, [*op.inputs[::-1], *options], bound)
+
+    def _by_name(self, step: Step, node: fx.Node, bound: Bindings) -> Iterator[Bindings]:
+        """A module spells out the defaults that a pattern's function call leaves out."""
+        if step.arguments is None or not self.rules.matches_by_argument_name:
+            return
+        actual = named_arguments(node)
+        if actual is not None and actual.keys() == step.arguments.keys():
+            wanted = list(step.arguments.values())
+            yield from self.values(wanted, [actual[key] for key in step.arguments], bound)
 
     def _is_layer(self, step: Step, node: fx.Node) -> bool:
         op = op_of(node)
@@ -171,14 +195,14 @@ class _Unifier:
         return isinstance(fetch(self.module, str(node.target)), step.layer.classes)
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _fills(parameter: Parameter, value: Any) -> bool:
+def _fills(parameter: Parameter, value: object) -> bool:
     if parameter.role == "number":
         return _is_number(value)
-    return isinstance(value, fx.Node) and value.meta["sort"] not in (
+    return isinstance(value, fx.Node) and facts(value).value_type not in (
         ValueType.NUMBER,
         ValueType.SHAPE,
     )

@@ -12,12 +12,13 @@ from fxquant.errors import PatternError, suggest
 from fxquant.match import template
 from fxquant.match.equivalence import check_equivalent
 from fxquant.normalize.spellings import kinds_of_layer
+from fxquant.stored import Stored
 
 Function = Callable[..., Any]
 Behaviour = Literal["quantized", "passthrough", "fixed", "float"]
 
 
-class Subgraph:
+class Subgraph(Stored):
     """A pattern that is written as a function."""
 
     def __init__(self, function: Function, where: Function | None) -> None:
@@ -41,10 +42,10 @@ class Subgraph:
         """The user's own layer classes that it captures: tracing must keep them whole."""
         return [c for p in self.parameters for c in p.classes if not kinds_of_layer(c)]
 
-    def __deepcopy__(self, memo: Any) -> "Subgraph":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Subgraph":
         return self
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _to_data(self) -> dict[str, Any]:
         # A saved model keeps its graphs. It needs patterns only to trace one more, and there
         # it does without those whose code cannot be stored.
         state = {**vars(self), "function": None}
@@ -86,8 +87,8 @@ def _taken_by(replacement: Function, pattern: Subgraph) -> list[str] | None:
 
 
 @dataclass(frozen=True)
-class Rule:
-    subject: Any  # a module type or a function
+class Rule(Stored):
+    subject: type[nn.Module] | Function
     behaviour: Behaviour
     weights: tuple[str, ...] = ()
     range: tuple[float, float] | None = None
@@ -118,10 +119,26 @@ def fusion(
     where: Function | None = None,
     if_supported: bool = False,
 ) -> Fusion | Callable[[Function], Fusion]:
-    """Declare a subgraph that has no quantizer inside it.
+    """Declare a subgraph that has quantizers around it, and none inside.
 
-    ``where`` takes any of the pattern's parameters by name, and says whether a match counts.
-    With ``if_supported``, a match counts only where the target runs it as one kernel.
+    Args:
+        function: Plain torch code. Its annotations say what each parameter stands for: ``Tensor``
+            an input, ``float`` a constant, and a module type a layer.
+        where: Takes any of those parameters by name, and says whether a match counts.
+        if_supported: Count a match only where the target runs it as one kernel.
+
+    Raises:
+        PatternError: An annotation is missing, or the function cannot be traced.
+
+    Example:
+        >>> import torch, fxquant
+        >>> from torch import Tensor, nn
+        >>> @fxquant.fusion
+        ... def linear_tanh(x: Tensor, linear: nn.Linear) -> Tensor:
+        ...     return linear(x).tanh()
+        >>> model = nn.Sequential(nn.Linear(4, 2), nn.Tanh())
+        >>> fxquant.inspect(model, patterns=[linear_tanh]).summary["fusions"]
+        {'linear_tanh': 1}
     """
     if function is None:
         return lambda function: Fusion(function, where, if_supported)
@@ -131,7 +148,25 @@ def fusion(
 def rewrite(
     replacement: Function, *, where: Function | None = None
 ) -> Callable[[Function], Rewrite]:
-    """Declare a subgraph to be replaced by ``replacement``, which must compute the same."""
+    """Declare a subgraph to be replaced by one that computes the same.
+
+    Args:
+        replacement: A torch function, which gets the inputs, or a function of any of the
+            pattern's parameters.
+        where: Takes any of those parameters by name, and says whether a match counts.
+
+    Raises:
+        PatternError: The pattern is malformed, or the two differ on random inputs.
+
+    Example:
+        >>> import torch, fxquant
+        >>> from torch import Tensor, nn
+        >>> @fxquant.rewrite(torch.sigmoid)
+        ... def logistic(x: Tensor) -> Tensor:
+        ...     return 1 / (1 + torch.exp(-x))
+        >>> logistic
+        <rewrite logistic>
+    """
     return lambda function: Rewrite(function, replacement, where)
 
 
@@ -142,7 +177,27 @@ def rule(
     weights: Sequence[str] = (),
     range: tuple[float, float] | None = None,
 ) -> Rule:
-    """Declare how a module type or function of your own, which returns one tensor, is quantized."""
+    """Declare how a module type or function of your own, which returns one tensor, is quantized.
+
+    Args:
+        subject: The type or the function. Tracing keeps it whole.
+        behaviour: Whether its inputs and output are rounded, it keeps its input's scale, its
+            output has a fixed range, or it stays in float.
+        weights: For "quantized", the names of the parameters to round.
+        range: For "fixed", the low and the high end.
+
+    Raises:
+        PatternError: These do not go together.
+
+    Example:
+        >>> import torch, fxquant
+        >>> from torch import Tensor, nn
+        >>> class Squash(nn.Module):
+        ...     def forward(self, x):
+        ...         return x / (1 + x.abs())
+        >>> fxquant.rule(Squash, "fixed", range=(-1, 1)).summary
+        'Treat Squash as fixed.'
+    """
     caller = inspect.stack(0)[1]
     source = f"{caller.filename}:{caller.lineno}"
     is_layer = isinstance(subject, type) and issubclass(subject, nn.Module)

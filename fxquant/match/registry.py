@@ -4,7 +4,6 @@ import functools
 import os
 import runpy
 from collections.abc import Iterable
-from importlib import metadata
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -12,7 +11,9 @@ from torch import fx, nn
 
 from fxquant.errors import PatternError, first_line
 from fxquant.match.patterns import Fusion, Pattern, Rewrite, Rule
+from fxquant.stored import Stored
 from fxquant.trace import primitives
+from fxquant.util import files, plug_ins
 
 ENTRY_POINT_GROUP = "fxquant.patterns"
 _BUILTIN = "fxquant_patterns"
@@ -21,7 +22,19 @@ P = TypeVar("P", bound=Pattern)
 
 
 def register(pattern: P) -> P:
-    """Use a pattern in every later call of this process."""
+    """Use a pattern in every later call of this process. Returns it.
+
+    Args:
+        pattern: A fusion, a rewrite or a rule.
+
+    Raises:
+        PatternError: It is not a pattern.
+
+    Example:
+        >>> import torch, fxquant
+        >>> in_float = fxquant.register(fxquant.rule(torch.nn.SiLU, "float"))
+        >>> fxquant.unregister(in_float)
+    """
     _checked([pattern])
     if pattern not in _registered:
         _registered.insert(0, pattern)
@@ -29,15 +42,43 @@ def register(pattern: P) -> P:
 
 
 def unregister(pattern: Pattern) -> None:
+    """Stop using a pattern that ``register`` was given.
+
+    Args:
+        pattern: A fusion, a rewrite or a rule.
+
+    Raises:
+        PatternError: It is not registered.
+
+    Example:
+        >>> import torch, fxquant
+        >>> in_float = fxquant.register(fxquant.rule(torch.nn.SiLU, "float"))
+        >>> fxquant.unregister(in_float)
+    """
     if pattern not in _registered:
         raise PatternError(f"{pattern!r} is not registered, so there is nothing to remove.")
     _registered.remove(pattern)
 
 
 def load_patterns(path: str | os.PathLike[str]) -> list[Pattern]:
-    """Run a Python file, and return the patterns that it defines at its top level."""
+    """Run a Python file, and return the patterns that it defines at its top level.
+
+    Args:
+        path: The file. Its code runs.
+
+    Raises:
+        PatternError: It cannot be run, or it defines no pattern.
+
+    Example:
+        >>> import pathlib, tempfile, torch, fxquant
+        >>> folder = pathlib.Path(tempfile.mkdtemp())
+        >>> code = "import fxquant, torch; silu = fxquant.rule(torch.nn.SiLU, 'float')"
+        >>> _ = (folder / "mine.py").write_text(code)
+        >>> [pattern.name for pattern in fxquant.load_patterns(folder / "mine.py")]
+        ['SiLU']
+    """
     try:
-        patterns = _collect(runpy.run_path(os.fspath(path)).values())
+        patterns = _collect(runpy.run_path(os.fspath(files.user_path(path))).values())
     except PatternError:
         raise
     except Exception as error:
@@ -50,7 +91,7 @@ def load_patterns(path: str | os.PathLike[str]) -> list[Pattern]:
     return patterns
 
 
-def _collect(values: Iterable[Any]) -> list[Pattern]:
+def _collect(values: Iterable[object]) -> list[Pattern]:
     found: list[Pattern] = []
     for value in values:
         items = value if isinstance(value, list | tuple) else [value]
@@ -74,15 +115,8 @@ def _installed() -> tuple[list[Pattern], list[Pattern]]:
     """The patterns of other packages, and the built-in ones."""
     others: list[Pattern] = []
     builtin: list[Pattern] = []
-    for entry in sorted(metadata.entry_points(group=ENTRY_POINT_GROUP), key=lambda e: e.name):
-        package = entry.dist.name if entry.dist else entry.module
-        try:
-            loaded = entry.load()
-        except Exception as error:
-            raise PatternError(
-                f"The pattern plug-in '{entry.name}' of the package {package} is broken: "
-                f"{first_line(error)}. Fix it, or run pip uninstall {package}."
-            ) from error
+    for entry in plug_ins.entry_points(ENTRY_POINT_GROUP):
+        loaded = plug_ins.load(entry, "pattern plug-in", PatternError)
         values = vars(loaded).values() if isinstance(loaded, ModuleType) else [loaded]
         (builtin if entry.module == _BUILTIN else others).extend(_collect(values))
     if not builtin:
@@ -90,7 +124,7 @@ def _installed() -> tuple[list[Pattern], list[Pattern]]:
     return others, builtin
 
 
-class Library:
+class Library(Stored):
     """The patterns of one preparation, in tiers of falling priority."""
 
     def __init__(self, given: Iterable[Pattern] = ()) -> None:
@@ -109,6 +143,16 @@ class Library:
         self.leaf_types = (*captured, *(s for s in subjects if isinstance(s, type)))
         self.leaf_functions = tuple(s for s in subjects if not isinstance(s, type))
 
+    def _to_data(self) -> dict[str, Any]:
+        """The built-in patterns go by name, as their code is ours to change."""
+        names = [pattern.name for pattern in self.tiers["built-in"]]
+        return vars(self) | {"tiers": self.tiers | {"built-in": names}}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        vars(self).update(data)
+        known = {pattern.name: pattern for pattern in _installed()[1]}
+        self.tiers["built-in"] = [known[name] for name in self.tiers["built-in"] if name in known]
+
     def fusions(self) -> list[list[Fusion]]:
         return [[p for p in tier if isinstance(p, Fusion)] for tier in self.tiers.values()]
 
@@ -117,7 +161,7 @@ class Library:
 
     def rule_for_layer(self, layer: nn.Module) -> Rule | None:
         rules = (rule for rule in self.rules if isinstance(rule.subject, type))
-        return next((rule for rule in rules if isinstance(layer, rule.subject)), None)
+        return next((rule for rule in rules if isinstance(layer, rule.subject)), None)  # type: ignore[arg-type]
 
     def rule_for(self, node: fx.Node, module: nn.Module) -> Rule | None:
         if isinstance(node.target, primitives.Whole):

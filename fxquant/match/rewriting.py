@@ -5,7 +5,9 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.errors import PatternError
-from fxquant.ir.op import NOT_FLOAT, op_of
+from fxquant.ir.facts import copy_node, facts, op_of
+from fxquant.ir.op import NOT_FLOAT
+from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.ir.value_type import ValueType
 from fxquant.match import template
 from fxquant.match.equivalence import call_replacement, check_equivalent
@@ -13,27 +15,28 @@ from fxquant.match.matcher import Match, captured_layer, find
 from fxquant.match.patterns import Rewrite
 from fxquant.match.registry import Library
 from fxquant.normalize import normalize
+from fxquant.spec.rules import Rules
 
 _MAX_ROUNDS = 20
 
 
-def apply_rewrites(graph: fx.Graph, module: nn.Module, library: Library) -> None:
+def apply_rewrites(graph: fx.Graph, module: nn.Module, library: Library, rules: Rules) -> None:
     recent: list[str] = []
     tiers = library.rewrites()
     # A user's fusion must find the ops that it was written for, not a built-in rewrite of them.
     claimed = {
         node
-        for match in find(graph, module, library.fusions()[:-1]).matches
+        for match in find(graph, module, library.fusions()[:-1], rules).matches
         for node in match.nodes
     }
 
-    def veto(match: Match) -> str | None:
+    def veto(match: Match) -> Reason | None:
         if match.pattern in tiers[-1] and not claimed.isdisjoint(match.nodes):
-            return "a fusion takes these ops"
+            return Reason.of(ReasonCode.TAKEN_BY_FUSION)
         return _obstacle(match, module)
 
     for _ in range(_MAX_ROUNDS):
-        matches = find(graph, module, tiers, veto).matches
+        matches = find(graph, module, tiers, rules, veto).matches
         if not matches:
             return
         replaced: dict[fx.Node, fx.Node] = {}
@@ -48,17 +51,17 @@ def apply_rewrites(graph: fx.Graph, module: nn.Module, library: Library) -> None
     )
 
 
-def _obstacle(match: Match, module: nn.Module) -> str | None:
+def _obstacle(match: Match, module: nn.Module) -> Reason | None:
     inputs = [match.captured[p.name] for p in match.pattern.parameters if p.role == "tensor"]
-    if any(node.meta["written"] for node in (*inputs, *match.nodes[:-1])):
-        return "one of its values is written to in place"
+    if any(facts(node).is_written for node in (*inputs, *match.nodes[:-1])):
+        return Reason.of(ReasonCode.VALUE_WRITTEN)
     # A replacement is only known to hold for float tensors.
     if any(op_of(node).kind in NOT_FLOAT for node in inputs):
-        return "its input is not a float tensor"
+        return Reason.of(ReasonCode.INPUT_NOT_FLOAT)
     for parameter in match.pattern.parameters:
         node = match.captured[parameter.name] if parameter.role == "layer" else None
         if node is not None and not isinstance(captured_layer(node, parameter, module), nn.Module):
-            return f"'{parameter.name}' is a function call here, and a rewrite needs the module"
+            return Reason.of(ReasonCode.NEEDS_MODULE, name=parameter.name)
     return None
 
 
@@ -90,13 +93,12 @@ def _replace(
                     graph, match.captured[step.target], copies[step.args[0]]
                 )
             else:
-                copies[step] = graph.node_copy(step, copies.__getitem__)
-                copies[step].meta.update(origin=last.meta["origin"], rewrite=rewrite.name)
-                if (
-                    last.meta["sort"] is ValueType.TENSOR
-                    and step.meta["sort"] is ValueType.SOMETHING
-                ):
-                    copies[step].meta["sort"] = ValueType.TENSOR
+                copies[step] = copy_node(graph, step, copies.__getitem__)
+                new = facts(copies[step])
+                new.origin, new.rewritten_by = facts(last).origin, rewrite.name
+                gives_tensor = facts(last).value_type is ValueType.TENSOR
+                if gives_tensor and new.value_type is ValueType.SOMETHING:
+                    new.value_type = ValueType.TENSOR
     result = copies[output.args[0]]
     last.replace_all_uses_with(result)
     for node in reversed(match.nodes):
@@ -107,7 +109,7 @@ def _replace(
 
 def _repeat_layer(graph: fx.Graph, original: fx.Node, new_input: fx.Node) -> fx.Node:
     old_input = original.args[0] if original.args else original.kwargs["input"]
-    return graph.node_copy(original, lambda node: new_input if node is old_input else node)
+    return copy_node(graph, original, lambda node: new_input if node is old_input else node)
 
 
 def _constants(match: Match, module: nn.Module) -> dict[str, Any]:

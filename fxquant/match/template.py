@@ -6,28 +6,34 @@ import types
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 from torch import Tensor, fx, nn
 
 from fxquant.errors import PatternError
-from fxquant.ir.op import op_of
+from fxquant.ir.facts import op_of
+from fxquant.ir.reasons import Refusal
 from fxquant.normalize import normalize
+from fxquant.normalize.arguments import named_arguments
 from fxquant.normalize.spellings import kinds_of_layer, options_of_layer
-from fxquant.trace.recorder import Refusal
-from fxquant.trace.tracer import TraceExclusions, trace
+from fxquant.stored import Stored
+from fxquant.trace.exclusions import TraceExclusions
+from fxquant.trace.tracer import trace
+from fxquant.util.torch_private import (
+    child_table,
+)
 
 
 @dataclass(frozen=True)
-class Parameter:
+class Parameter(Stored):
     name: str
-    role: str  # "tensor", "number" or "layer"
+    role: Literal["tensor", "number", "layer"]
     classes: tuple[type[nn.Module], ...] = ()
     optional: bool = False
 
 
 @dataclass(eq=False)
-class Step:
+class Step(Stored):
     """One op of a template. Its operands are steps, parameters or literals."""
 
     kind: str | None
@@ -36,6 +42,7 @@ class Step:
     layer: Parameter | None = None
     # What a captured stock layer may be: kinds, each with the options that it fixes.
     layer_kinds: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    arguments: dict[str, Any] | None = None  # the operands and options again, all by name
 
 
 class _Captured(nn.Module):
@@ -96,7 +103,7 @@ def trace_function(
     names = [parameter.name for parameter in parameters if parameter.role != "layer"]
 
     def forward(*values: Any) -> Any:
-        return function(**dict(zip(names, values, strict=True)), **holder._modules)
+        return function(**dict(zip(names, values, strict=True)), **child_table(holder))
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     vars(forward)["__signature__"] = inspect.Signature([inspect.Parameter(n, kind) for n in names])
@@ -137,7 +144,9 @@ def _template(
             kinds = [(k, options_of_layer(c)) for c in layer.classes for k in kinds_of_layer(c)]
             steps[node] = Step(None, inputs, layer=layer, layer_kinds=kinds)
         else:
-            steps[node] = Step(op.kind, inputs, dict(options))
+            steps[node] = step = Step(op.kind, inputs, dict(options))
+            if (arguments := named_arguments(node)) is not None:
+                step.arguments = dict(fx.node.map_arg(arguments, steps.__getitem__))
     return steps[result]
 
 

@@ -3,7 +3,8 @@
 from networkx.utils import UnionFind
 from torch import fx, nn
 
-from fxquant.ir.op import FRESH, MOVEMENT, data_users, is_metadata, op_of
+from fxquant.ir.facts import data_users, facts, is_metadata, op_of
+from fxquant.ir.op import FRESH, MOVEMENT
 from fxquant.ir.value_type import ValueType
 from fxquant.normalize.spellings import describe, out_of_place
 from fxquant.trace import primitives
@@ -12,7 +13,9 @@ from fxquant.trace import primitives
 def is_fresh(node: fx.Node) -> bool:
     op = op_of(node)
     return (
-        op.kind in FRESH and node.meta["sort"] is ValueType.TENSOR and not (op.inplace or op.opaque)
+        op.kind in FRESH
+        and facts(node).value_type is ValueType.TENSOR
+        and not (op.inplace or op.opaque)
     )
 
 
@@ -29,7 +32,7 @@ def make_out_of_place(graph: fx.Graph, module: nn.Module) -> None:
             for user in later:
                 user.replace_input_with(target, node)
             for changed in (node, *later):
-                changed.meta["op"] = describe(changed, module)
+                facts(changed).op = describe(changed, module)
 
 
 def _owns_memory(node: fx.Node) -> bool:
@@ -52,7 +55,7 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 
 
 def mark_aliases(graph: fx.Graph) -> None:
-    """Set ``memory``, equal for nodes that may overlap, and ``written`` and ``escapes``."""
+    """Fill in each node's ``memory``, ``is_written`` and ``escapes``."""
     groups = UnionFind()
     for node in graph.nodes:
         if node.op == "get_attr":
@@ -72,5 +75,5 @@ def mark_aliases(graph: fx.Graph) -> None:
             escaping.update(groups[value] for value in node.all_input_nodes)
     for node in graph.nodes:
         memory = groups[node]
-        node.meta.update(memory=memory, written=memory in written)
-        node.meta["escapes"] = memory in written or memory in escaping
+        facts(node).memory, facts(node).is_written = memory, memory in written
+        facts(node).escapes = memory in written or memory in escaping

@@ -23,7 +23,9 @@ class WeightedCall:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-def weighted_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> WeightedCall | None:
+def weighted_call(
+    func: object, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> WeightedCall | None:
     name = getattr(func, "__name__", "")
     if name in WEIGHTED:
         options = bind_options(name, args[1:], kwargs)
@@ -39,7 +41,7 @@ def weighted_call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> W
     return None
 
 
-def count_macs(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
+def count_macs(func: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> int:
     """The multiply-accumulates of a call, for the ops in which nearly all of them are."""
     name = getattr(func, "__name__", "")
     if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from fxquant.ir.facts import facts, is_constant, op_of
 from fxquant.ir.guards import has_hooks
-from fxquant.ir.op import WEIGHTED, Op, is_constant, op_of
+from fxquant.ir.op import WEIGHTED, Op
 from fxquant.trace import bytecode, primitives
 from fxquant.trace.attributes import join
 
@@ -36,14 +37,14 @@ def evaluate(value: Any, module: nn.Module) -> Any:
 
 def mark_constants(graph: fx.Graph, module: nn.Module) -> None:
     for node in graph.nodes:
-        node.meta["constant"] = _is_constant(node, module)
-        if not node.meta["constant"]:
-            node.meta["op"] = _with_weights(op_of(node), module)
+        facts(node).is_constant = _is_constant(node, module)
+        if not facts(node).is_constant:
+            facts(node).op = _with_weights(op_of(node), module)
 
 
 def _is_constant(node: fx.Node, module: nn.Module) -> bool:
     op = op_of(node)
-    if node.op in ("placeholder", "output") or op.opaque or op.inplace or node.meta["written"]:
+    if node.op in ("placeholder", "output") or op.opaque or op.inplace or facts(node).is_written:
         return False
     if node.op == "get_attr":
         path, _, name = str(node.target).rpartition(".")
@@ -86,7 +87,7 @@ def _uncast(value: Any) -> Any:
     return value
 
 
-def _rank(value: Any, module: nn.Module) -> int | None:
+def _rank(value: object, module: nn.Module) -> int | None:
     if isinstance(value, fx.Node) and value.op == "get_attr" and is_constant(value):
         tensor = fetch(module, str(value.target))
         return tensor.dim() if isinstance(tensor, Tensor) and tensor.is_floating_point() else None

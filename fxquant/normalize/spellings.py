@@ -8,10 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from fxquant.ir.facts import facts
 from fxquant.ir.op import CONVOLUTIONS, Op
 from fxquant.ir.op_names import KIND_BY_NAME
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import leaves, primitives
+from fxquant.util.torch_private import (
+    STACK_LEVEL,
+)
 
 _CONV = {"weight": None, "bias": None, "stride": 1, "padding": 0}
 _POOL = {"kernel_size": None, "stride": None, "padding": 0}
@@ -44,7 +48,7 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "interpolate": {"size": None, "scale_factor": None, "mode": "nearest"},
 }
 _DATA_KEYWORDS = ("input", "tensors", "other", "mat1", "mat2")
-_IGNORED_KEYWORDS = ("inplace", "_stacklevel")
+_IGNORED_KEYWORDS = ("inplace", STACK_LEVEL)
 _PURE_METHODS = {"relu_", "sigmoid_", "tanh_", "clamp_", "clamp_min_", "clamp_max_", "clip_"}
 _LAYER_KINDS = {
     r"(Sync)?BatchNorm(\dd)?": "batch_norm",
@@ -65,7 +69,7 @@ def describe(node: fx.Node, module: nn.Module) -> Op:
     if node.op == "call_module":
         return _describe_layer(node, module.get_submodule(str(node.target)))
     if isinstance(node.target, primitives.Whole) or node.target is primitives.call:
-        opaque = node.meta["sort"] is not ValueType.TENSOR
+        opaque = facts(node).value_type is not ValueType.TENSOR
         return Op(node.target.__name__, tuple(node.all_input_nodes), opaque=opaque)
     name, args = _spelling(node)
     inplace = (
@@ -86,6 +90,11 @@ def describe(node: fx.Node, module: nn.Module) -> Op:
     return _canonical(Op(kind, inputs, keywords, inplace), name, node)
 
 
+def has_named_options(kind: str) -> bool:
+    """Whether ``describe`` gives every argument of such an op by name."""
+    return kind in _OPTIONS or kind == "global_avg_pool"
+
+
 def bind_options(kind: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return _OPTIONS[kind] | dict(zip(_OPTIONS[kind], args, strict=False)) | kwargs
 
@@ -103,7 +112,7 @@ def _spelling(node: fx.Node) -> tuple[str, tuple[Any, ...]]:
 
 def _describe_layer(node: fx.Node, layer: nn.Module) -> Op:
     inputs = tuple(node.all_input_nodes)
-    if node.meta["sort"] is not ValueType.TENSOR:
+    if facts(node).value_type is not ValueType.TENSOR:
         return Op(type(layer).__name__, inputs, opaque=True)
     return Op("batch_norm" if leaves.is_batch_norm(layer) else type(layer).__name__, inputs)
 
@@ -160,7 +169,7 @@ def _is_global_pool(kind: str, options: dict[str, Any]) -> bool:
 def _indexes_by_tensor(node: fx.Node) -> bool:
     found: list[fx.Node] = []
     fx.node.map_arg(node.args[1], found.append)
-    return any(index.meta["sort"] is not ValueType.NUMBER for index in found)
+    return any(facts(index).value_type is not ValueType.NUMBER for index in found)
 
 
 def passes_gradient_at_limits(node: fx.Node) -> bool:

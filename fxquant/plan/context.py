@@ -4,20 +4,28 @@ from dataclasses import dataclass, field
 
 from torch import fx, nn
 
-from fxquant.ir.op import MOVEMENT, op_of
+from fxquant.ir.facts import facts, op_of
+from fxquant.ir.op import MOVEMENT
+from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.match.registry import Library
 from fxquant.plan.data import ExampleOutput
-from fxquant.spec.config import Precision, Selection
+from fxquant.plan.records import PlanRecord
+from fxquant.spec.config import Precision
+from fxquant.spec.rules import Rules
+from fxquant.spec.selection import Selection
 from fxquant.spec.targets import OpSupport, Target
+from fxquant.stored import Stored
 from fxquant.util.copying import Owned
 
 
 @dataclass(eq=False)
-class Context(Owned):
+class Context(Owned, Stored):
     target: Target
     selection: Selection
     library: Library
-    facts: dict[str, ExampleOutput] = field(default_factory=dict)  # by op name, from the example
+    example_outputs: dict[str, ExampleOutput] = field(default_factory=dict)  # by op name
+    rules: Rules = field(default_factory=Rules)
+    stored_plans: dict[str, PlanRecord] = field(default_factory=dict)  # a file's, by graph key
     # Each mode's graph uses the quantizers of those before it, so training reaches them all.
     planned: set[str] = field(default_factory=set)
     available: set[str] | None = None  # once prepared, a model gains no quantizers
@@ -26,19 +34,22 @@ class Context(Owned):
         return self.available is None or quantizer in self.available
 
     def precision(self, node: fx.Node) -> Precision | None:
-        return self.selection.precision(node.meta["layer"], node.meta["name"])
+        return self.selection.precision(facts(node).layer, facts(node).name)
 
-    def support(self, node: fx.Node, module: nn.Module) -> OpSupport:
+    def support(self, node: fx.Node, module: nn.Module) -> tuple[OpSupport, Reason | None]:
+        """How the target or a rule runs an op, and why, if that is in float."""
         op = op_of(node)
         if rule := self.library.rule_for(node, module):
             if rule.behaviour == "float":
-                return OpSupport("float", f"kept in float by the rule at {rule.source}")
+                return OpSupport("float"), Reason.of(ReasonCode.KEPT_BY_RULE, source=rule.source)
             passes = rule.behaviour == "passthrough"
-            return OpSupport("passthrough" if passes else "integer", fixed_range=rule.range)
+            return OpSupport("passthrough" if passes else "integer", fixed_range=rule.range), None
         if op.kind in MOVEMENT and op.kind not in self.target.ops:
-            return OpSupport("passthrough")
-        if op.kind == "interpolate" and (entry := self.target.support(op.kind, op.options)).reason:
-            default = f"{self.target.name} has no int8 {op.options['mode']} resize"
-            is_default = entry.reason.startswith(f"{self.target.name} has no int8")
-            return OpSupport("float", default) if is_default else entry
-        return self.target.support(op.kind, op.options)
+            return OpSupport("passthrough"), None
+        support = self.target.support(op.kind, op.options)
+        if support.support != "float":
+            return support, None
+        if op.kind == "interpolate" and self.target.ops.get(op.kind, OpSupport()).reason is None:
+            details = {"target": self.target.name, "mode": op.options["mode"]}
+            return support, Reason.of(ReasonCode.NO_RESIZE_KERNEL, **details)
+        return support, Reason.of(ReasonCode.UNSUPPORTED, target_reason=support.reason)

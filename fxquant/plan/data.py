@@ -1,18 +1,23 @@
 """A plan: the rewriter carries it out, and the report shows it."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import fx
 
-from fxquant.spec.formats import ActivationFormat, Layout, WeightFormat
+from fxquant.ir.reasons import Reason
+from fxquant.ir.rows import Row, Status
+from fxquant.spec.formats import ActivationFormat, WeightFormat
+from fxquant.spec.layout import Layout
+from fxquant.stored import Stored, keep_version_1_names
 
-Status = Literal["quantized", "passthrough", "float"]
+# "reuse": the value has been rounded by that quantizer already.
+Action = Literal["quantize", "reuse", "dequantize"]
 
 
 @dataclass(frozen=True)
-class ExampleOutput:
+class ExampleOutput(Stored):
     """What one op gave on the example."""
 
     shape: tuple[int, ...]
@@ -20,28 +25,15 @@ class ExampleOutput:
     macs: int = 0
 
 
-@dataclass
-class Row:
-    """One op, as the user sees it."""
+@dataclass(frozen=True)
+class Verdict:
+    """What becomes of one op."""
 
-    name: str
-    op: str
     status: Status
+    has_integer_kernel: bool = False
     pattern: str | None = None
-    reason: str | None = None
-    source: str | None = None
-    inputs: list[str] = field(default_factory=list)  # the rows that feed it
-    group: str | None = None  # the first row of its fusion
-    island: str | None = None  # the first row of its float island
-    quantizers: list[str] = field(default_factory=list)  # on its inputs and its output
-    integer_kernel: bool = False
-    weight: str | None = None  # the parameter's path
-    passed_weights: list[str] = field(default_factory=list)  # to a function that runs as Python
-    weight_count: int = 0
-    weight_bits: int | None = None
-    macs: int | None = None
-    shape: tuple[int, ...] | None = None
-    boundary_elements: int = 0  # that are quantized or dequantized for its island's sake
+    group: fx.Node | None = None  # the first op of its fusion
+    reason: Reason | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -49,7 +41,7 @@ class LayerPlan:
     layout: Layout
     format: WeightFormat
     norm: fx.Node | None  # the BatchNorm that folds into it
-    grid: str | None  # the quantizer that its input lies on
+    input_quantizer: str | None
     shape: tuple[int, ...]  # of the weight
 
 
@@ -57,13 +49,18 @@ class LayerPlan:
 class Edge:
     """How one op gets one of its inputs."""
 
-    action: Literal["quantize", "on_grid", "dequantize"]
+    action: Action
     quantizer: str
+
+
+class Channels(NamedTuple):
+    axis: int  # from the end
+    size: int
 
 
 @dataclass
 class Plan:
-    rows: dict[fx.Node, Row] = field(default_factory=dict)
+    verdicts: dict[fx.Node, Verdict] = field(default_factory=dict)
     quantizers: dict[str, ActivationFormat] = field(default_factory=dict)
     edges: dict[fx.Node, dict[fx.Node, Edge]] = field(default_factory=dict)  # by user, then input
     outputs: dict[fx.Node, str] = field(default_factory=dict)  # the quantizer after a node
@@ -71,7 +68,12 @@ class Plan:
     layers: dict[fx.Node, LayerPlan] = field(default_factory=dict)
     arithmetic: set[fx.Node] = field(default_factory=set)  # adds, muls and cats to become modules
     gates: dict[fx.Node, str] = field(default_factory=dict)  # the quantizer inside a gated op
-    # The quantizers that may scale channels, as only layers read them: the channel axis and count.
-    balances: dict[str, tuple[int, int]] = field(default_factory=dict)
+    # The quantizers that may scale each channel, as only layers read them.
+    smoothed: dict[str, Channels] = field(default_factory=dict)
     equalized: dict[fx.Node, str] = field(default_factory=dict)  # layers that do it for theirs
+    # These two follow from the rest, for the report.
+    rows: dict[fx.Node, Row] = field(default_factory=dict)
     used_patterns: set[str] = field(default_factory=set)
+
+
+keep_version_1_names(globals())

@@ -2,7 +2,8 @@
 
 from torch import fx
 
-from fxquant.ir.op import WEIGHTED, data_users, is_constant, op_of
+from fxquant.ir.facts import data_users, facts, is_constant, op_of
+from fxquant.ir.op import WEIGHTED
 from fxquant.ir.value_type import ValueType
 from fxquant.plan.context import Context
 from fxquant.plan.eligibility import is_float
@@ -30,7 +31,7 @@ class Flow:
         op = op_of(node)
         if is_constant(node) or op.kind.endswith("_like") or op.kind.startswith("new_"):
             return False
-        if op.kind in WEIGHTED or node.meta.get("holds_weights"):
+        if op.kind in WEIGHTED or facts(node).holds_weights:
             return True
         operands = (
             op.inputs[:1] if op.kind in ("cast", "reshape", "expand") else node.all_input_nodes
@@ -39,7 +40,7 @@ class Flow:
 
     def _inherit(self, node: fx.Node, user: fx.Node, unit: Unit | None) -> None:
         op = op_of(user)
-        if op.kind in WEIGHTED or user in self.before_layer or user.meta.get("holds_weights"):
+        if op.kind in WEIGHTED or user in self.before_layer or facts(user).holds_weights:
             self.before_layer.add(node)
         if user.op == "output" or op.opaque or op.kind == "rebuild":
             self.leaving.add(node)
@@ -56,7 +57,7 @@ class Flow:
         """Its operands are activations, or inputs that a layer takes as well."""
         operands = [value for _, value in unit.inputs()]
         return (
-            unit.main.meta["sort"] is ValueType.TENSOR
+            facts(unit.main).value_type is ValueType.TENSOR
             and any(value in self.activations for value in operands)
             and all(value in self.activations or _feeds_layer(value) for value in operands)
         )

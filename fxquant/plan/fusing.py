@@ -2,13 +2,18 @@
 
 from torch import fx, nn
 
-from fxquant.ir.op import CONVOLUTIONS, WEIGHTED, data_users, is_constant, op_of
+from fxquant.ir.facts import data_users, facts, is_constant, op_of
+from fxquant.ir.op import CONVOLUTIONS, WEIGHTED
+from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.match.matcher import Match
 from fxquant.match.patterns import Fusion
 from fxquant.normalize.aliasing import written_by
 from fxquant.normalize.constants import fetch
 from fxquant.plan.context import Context
 from fxquant.plan.eligibility import obstacle
+from fxquant.util.torch_private import (
+    child_table,
+)
 
 
 class Fusing:
@@ -21,11 +26,11 @@ class Fusing:
             if op_of(node).kind == "batch_norm":
                 self.norm_calls.setdefault(_norm_identity(node), []).append(node)
 
-    def veto(self, match: Match) -> str | None:
+    def veto(self, match: Match) -> Reason | None:
         for node in match.nodes:
             precision = self.context.precision(node)
             if precision is None:
-                return f"{node.meta['name']} is kept in float by the config"
+                return Reason.of(ReasonCode.MEMBER_KEPT_BY_CONFIG, name=facts(node).name)
             if op_of(node).kind in WEIGHTED and (reason := obstacle(node, self.context)):
                 return reason
         for layer, norm in self.folds(match.nodes).items():
@@ -38,7 +43,7 @@ class Fusing:
             )
         return None
 
-    def _operand_obstacle(self, match: Match) -> str | None:
+    def _operand_obstacle(self, match: Match) -> Reason | None:
         sums = (node for node in match.nodes if op_of(node).kind == "add")
         return next(filter(None, (obstacle(node, self.context) for node in sums)), None)
 
@@ -49,7 +54,7 @@ class Fusing:
         foldable = CONVOLUTIONS | {"linear"}
         return {x: norm for x, norm in pairs.items() if x in nodes and op_of(x).kind in foldable}
 
-    def missing_kernel(self, nodes: list[fx.Node], pattern: str | None) -> str | None:
+    def missing_kernel(self, nodes: list[fx.Node], pattern: str | None) -> Reason | None:
         """Why the target does not run these ops as one integer kernel, if it does not."""
         target = self.context.target
         if pattern in target.kernels:
@@ -57,51 +62,51 @@ class Fusing:
         folded = self.folds(nodes).values()
         steps = [n for n in nodes if n not in folded and op_of(n).kind != "dropout"]
         kinds, main = [op_of(node).kind for node in steps], main_node(steps)
-        support, index = self.context.support(main, self.module), steps.index(main)
-        if support.support == "float":
-            return support.reason
+        (support, unsupported), index = self.context.support(main, self.module), steps.index(main)
+        if unsupported:
+            return unsupported
         before, after = "+".join(kinds[:index]), "+".join(kinds[index + 1 :])
         if before not in ("", *support.before) or after not in ("", *support.after):
-            return f"{target.name} has no single kernel for {'+'.join(kinds)}"
+            return Reason.of(ReasonCode.NO_FUSED_KERNEL, target=target.name, ops="+".join(kinds))
         for node in steps:
             if node is not main and (reason := _unfusable(node)):
                 return reason
         return None
 
-    def _fold_obstacle(self, layer: fx.Node, norm: fx.Node) -> str | None:
+    def _fold_obstacle(self, layer: fx.Node, norm: fx.Node) -> Reason | None:
         if len(data_users(layer)) > 1:
-            return f"{op_of(layer).kind} output has other users than its BatchNorm"
+            return Reason.of(ReasonCode.FOLD_SHARED_RESULT, kind=op_of(layer).kind)
         start, end = self.order[layer], self.order[norm]
         if any(start < self.order[call] < end for call in self.norm_calls[_norm_identity(norm)]):
-            return "the BatchNorm is also called in between"
+            return Reason.of(ReasonCode.FOLD_CALLED_BETWEEN)
         if end > start + 1 and any(
             start < self.order[w] < end and op_of(w).opaque for w in self.writers
         ):
-            return "a Python forward runs in between"
+            return Reason.of(ReasonCode.FOLD_PYTHON_BETWEEN)
         return self._norm_obstacle(layer, norm) or self._axis_obstacle(layer)
 
-    def _norm_obstacle(self, layer: fx.Node, norm: fx.Node) -> str | None:
+    def _norm_obstacle(self, layer: fx.Node, norm: fx.Node) -> Reason | None:
         if norm.op == "call_module":
             module = fetch(self.module, str(norm.target))
             statistics = [module.running_mean, module.running_var]
-            if module._modules:
-                return "the BatchNorm is parametrized"
+            if child_table(module):
+                return Reason.of(ReasonCode.FOLD_PARAMETRIZED)
         else:
             options = op_of(norm).options
             statistics = [options["running_mean"], options["running_var"]]
             if not all(not isinstance(v, fx.Node) or v.op == "get_attr" for v in options.values()):
-                return "the BatchNorm's operands are computed"
+                return Reason.of(ReasonCode.FOLD_COMPUTED)
         if any(value is None for value in statistics):
-            return "the BatchNorm has no running statistics to fold"
+            return Reason.of(ReasonCode.FOLD_NO_STATISTICS)
         return None
 
-    def _axis_obstacle(self, layer: fx.Node) -> str | None:
-        kind, fact = op_of(layer).kind, self.context.facts.get(layer.meta["name"])
-        rank = len(fact.shape) if fact else _known_rank(layer)
+    def _axis_obstacle(self, layer: fx.Node) -> Reason | None:
+        kind, output = op_of(layer).kind, self.context.example_outputs.get(facts(layer).name)
+        rank = len(output.shape) if output else _known_rank(layer)
         if kind == "linear" and rank is None:
-            return "without example_inputs it is unknown which axis the BatchNorm acts on"
+            return Reason.of(ReasonCode.FOLD_UNKNOWN_AXIS)
         if rank not in (None, 2 if kind == "linear" else 2 + int(kind[-2])):
-            return f"the BatchNorm acts on another axis than the {kind}'s channels"
+            return Reason.of(ReasonCode.FOLD_OTHER_AXIS, kind=kind)
         return None
 
 
@@ -120,17 +125,17 @@ def clamp_limits(node: fx.Node) -> tuple[float | None, float | None] | None:
     return (low, high) if (low or 0) <= 0 <= (high or 0) and low != high else None
 
 
-def _unfusable(node: fx.Node) -> str | None:
+def _unfusable(node: fx.Node) -> Reason | None:
     op = op_of(node)
     if op.kind == "clamp" and clamp_limits(node) is None:
-        return "the clamp's limits do not enclose zero"
+        return Reason.of(ReasonCode.CLAMP_EXCLUDES_ZERO)
     if op.kind == "pad":
         amounts = op.options["pad"]
         is_fixed = isinstance(amounts, list | tuple) and all(
             type(a) is int and a >= 0 for a in amounts
         )
         if not is_fixed or (op.options["mode"], op.options["value"]) != ("constant", 0):
-            return "only fixed zero padding can be part of a convolution"
+            return Reason.of(ReasonCode.UNFUSABLE_PADDING)
     return None
 
 

@@ -1,27 +1,34 @@
 """Walks a graph in order, and places each quantizer."""
 
-import dataclasses
 from collections import defaultdict
 
 from torch import fx, nn
 
-from fxquant.ir.op import CONVOLUTIONS, MOVEMENT, WEIGHTED, data_users, op_of
+from fxquant.ir.facts import data_users, facts, op_of
+from fxquant.ir.op import CONVOLUTIONS, MOVEMENT, WEIGHTED
+from fxquant.ir.reasons import Reason, ReasonCode
+from fxquant.ir.rows import Status
 from fxquant.normalize.aliasing import written_by
 from fxquant.normalize.spellings import passes_gradient_at_limits
-from fxquant.plan import rows, smoothing, units
+from fxquant.plan import records, rows, smoothing, units
 from fxquant.plan.context import Context
-from fxquant.plan.data import Edge, LayerPlan, Plan, Status
+from fxquant.plan.data import Edge, LayerPlan, Plan, Verdict
 from fxquant.plan.flow import Flow
 from fxquant.plan.fusing import clamp_limits
 from fxquant.plan.units import Role, Unit
-from fxquant.spec.formats import ActivationFormat, Layout, WeightFormat
-
-_GATE = ActivationFormat(fixed_range=(0.0, 1.0))
-_NO_QUANTIZER = "this path was not seen at preparation, so it has no quantizer"
+from fxquant.spec.formats import ActivationFormat, WeightFormat
 
 
-def plan_graph(graph: fx.Graph, module: nn.Module, context: Context) -> Plan:
-    return _Planner(graph, module, context).run()
+def plan_graph(
+    graph: fx.Graph, module: nn.Module, context: Context, stored: records.PlanRecord | None
+) -> Plan:
+    """The plan that a loaded file has ``stored`` for this graph, or else the one by the rules."""
+    plan = _Planner(graph, module, context).run()
+    if stored is not None:
+        plan = records.decode(stored, graph, plan)
+    context.planned.update(plan.quantizers)
+    rows.fill(plan, graph, context)
+    return plan
 
 
 class _Planner:
@@ -30,7 +37,7 @@ class _Planner:
         self.units = units.split(graph, module, context)
         self.flow = Flow(graph, self.units.of, context)
         self.statuses: dict[Unit, Status] = {}
-        self.grids: dict[fx.Node, str] = {}  # the values that lie on a quantizer's grid
+        self.quantized: dict[fx.Node, str] = {}  # the values that a quantizer has rounded
         self.copies: dict[fx.Node, str] = {}  # float values that have a quantized copy
         self.by_memory: dict[object, list[fx.Node]] = defaultdict(list)
         self.requantizable: set[fx.Node] = set()  # float results of integer kernels
@@ -44,9 +51,31 @@ class _Planner:
             for written in written_by(node):
                 self._forget(written)
         smoothing.mark(self.plan, self.units)
-        self.context.planned.update(self.plan.quantizers)
-        rows.fill(self.plan, self.graph, self.units, self.statuses, self.context)
+        work = (node for node in self.graph.nodes if node in self.units.of)
+        self.plan.verdicts = {node: self._verdict(node) for node in work}
         return self.plan
+
+    def _verdict(self, node: fx.Node) -> Verdict:
+        unit = self.units.of[node]
+        status, reason = self.statuses[unit], unit.reason
+        if miss := self.units.near_misses.get(node):
+            is_cause = op_of(node).kind == "batch_norm"
+            reason = (
+                miss
+                if is_cause or not reason
+                else Reason(reason.code, f"{reason.text}; {miss.text}")
+            )
+        is_integer = (
+            status == "quantized" and unit.is_one_kernel and unit.role is not Role.WEIGHTS_ONLY
+        )
+        pattern, group = unit.pattern or facts(node).rewritten_by, None
+        if unit.pattern:
+            self.plan.used_patterns.add(unit.pattern)
+        if status == "float" and len(unit.nodes) > 1 and not unit.folds:
+            pattern = None
+        elif len(unit.nodes) > 1:
+            group = unit.nodes[0]
+        return Verdict(status, is_integer, pattern, group, reason)
 
     def _place(self, unit: Unit, node: fx.Node) -> None:
         if unit not in self.statuses:
@@ -69,59 +98,59 @@ class _Planner:
             return "float" if unit.support.support == "float" else "quantized"
         if unit.role is Role.PASSTHROUGH:
             source = op_of(unit.main).inputs[0]
-            if source in self.grids or op_of(unit.main).kind in MOVEMENT:
+            if source in self.quantized or op_of(unit.main).kind in MOVEMENT:
                 return "passthrough"
-            unit.reason = "its input is float"
+            unit.reason = Reason.of(ReasonCode.FLOAT_INPUT)
             return "float"
         unit.reason = self._float_reason(unit) or unit.reason
         if unit.role is not Role.LAYER and unit.reason:
             return "float"
         return "quantized"
 
-    def _float_reason(self, unit: Unit) -> str | None:
+    def _float_reason(self, unit: Unit) -> Reason | None:
         if unit.role is Role.LAYER:
             return None
         operands = [value for _, value in unit.inputs()]
-        needed = [self._input_name(unit, v) for v in operands if not self._has_grid(v)]
+        needed = [self._input_name(unit, v) for v in operands if not self._has_quantizer(v)]
         needed += [] if unit.support.float_output else [self._output_name(unit)]
         if not all(map(self.context.can_use, needed)):
-            return _NO_QUANTIZER
+            return Reason.of(ReasonCode.NOT_PREPARED)
         if self._output_name(unit) in self.context.planned:
             return None
         if unit.role is Role.UNARY:
             return self._unary_reason(unit, operands[0])
         if not self.flow.is_usable(unit):
             if any(value in self.flow.activations for value in operands):
-                return "an operand does not come from a layer, and may be a mask or a coordinate"
-            return "it comes before the first layer"
+                return Reason.of(ReasonCode.FOREIGN_OPERAND)
+            return Reason.of(ReasonCode.BEFORE_FIRST_LAYER)
         if unit.role is Role.MATMUL:
-            return None if self.flow.is_inner(unit) else "it comes after the last layer"
+            return None if self.flow.is_inner(unit) else Reason.of(ReasonCode.AFTER_LAST_LAYER)
         return None if unit.last in self.flow.wanted else self._unwanted_reason(unit, operands)
 
-    def _unary_reason(self, unit: Unit, operand: fx.Node) -> str | None:
+    def _unary_reason(self, unit: Unit, operand: fx.Node) -> Reason | None:
         is_wanted = unit.last in self.flow.wanted
-        if operand not in self.grids and not (operand in self.requantizable and is_wanted):
-            return "its input is float"
+        if operand not in self.quantized and not (operand in self.requantizable and is_wanted):
+            return Reason.of(ReasonCode.FLOAT_INPUT)
         if unit.support.fixed_range and not is_wanted:
-            return "no integer op takes its result, which rounding would only blur"
+            return Reason.of(ReasonCode.UNUSED_FIXED_RANGE)
         return None
 
-    def _unwanted_reason(self, unit: Unit, operands: list[fx.Node]) -> str | None:
+    def _unwanted_reason(self, unit: Unit, operands: list[fx.Node]) -> Reason | None:
         """Arithmetic that feeds no integer op is integer only if that costs no boundary."""
         if op_of(unit.main).kind == "cat":
-            return "no integer op takes its result, and its parts may have very different ranges"
-        if all(value in self.grids for value in operands):
+            return Reason.of(ReasonCode.UNUSED_CAT)
+        if all(value in self.quantized for value in operands):
             return None
         if unit.last in self.flow.leaving and all(map(self._is_at_hand, operands)):
             return None
-        return "it lies between float ops, where integers would only add boundaries"
+        return Reason.of(ReasonCode.BETWEEN_FLOAT_OPS)
 
     def _is_at_hand(self, value: fx.Node) -> bool:
         is_quantized_input = value.op == "placeholder" and value in self.copies
-        return is_quantized_input or value in self.grids or value in self.requantizable
+        return is_quantized_input or value in self.quantized or value in self.requantizable
 
-    def _has_grid(self, value: fx.Node) -> bool:
-        return value in self.grids or value in self.copies
+    def _has_quantizer(self, value: fx.Node) -> bool:
+        return value in self.quantized or value in self.copies
 
     def _input_name(self, unit: Unit, value: fx.Node) -> str:
         """Named after a user of the value: one whose quantizer other modes use, if there is one."""
@@ -129,17 +158,17 @@ class _Planner:
         def name_at(user: Unit) -> str:
             values = list(dict.fromkeys(v for _, v in user.inputs()))
             index = values.index(value) if value in values else -1
-            return f"{user.main.meta['name']}.input{index or ''}"
+            return f"{facts(user.main).name}.input{index or ''}"
 
         own = name_at(unit)
-        if own in self.context.planned or value.meta["written"] or len(value.users) > 8:
+        if own in self.context.planned or facts(value).is_written or len(value.users) > 8:
             return own
         others = (name_at(self.units.of[u]) for u in data_users(value) if u in self.units.of)
         fresh = (name for name in others if name not in self.plan.quantizers)
         return next((name for name in fresh if name in self.context.planned), own)
 
     def _output_name(self, unit: Unit) -> str:
-        return f"{unit.last.meta['name']}.output"
+        return f"{facts(unit.last).name}.output"
 
     def _add_quantizer(self, name: str, unit: Unit, is_output: bool) -> None:
         assert unit.precision is not None
@@ -157,12 +186,10 @@ class _Planner:
         if node is not unit.last:
             return
         if unit.support.gated:
-            self.plan.gates[node] = gate = f"{node.meta['name']}.gate"
-            self.plan.quantizers[gate] = dataclasses.replace(
-                _GATE, signed=self.context.target.signed_activations
-            )
+            self.plan.gates[node] = gate = f"{facts(node).name}.gate"
+            self.plan.quantizers[gate] = ActivationFormat.of_gate(self.context.target)
         name, is_plain = self._output_name(unit), len(unit.nodes) == 1 + len(unit.folds)
-        # A linear layer's result is often split, and each part is better off on its own grid.
+        # A linear layer's result is often split, and each part is better off with its own scale.
         is_needed = node in self.flow.wanted and op_of(unit.main).kind in CONVOLUTIONS
         if (unit.support.float_output and is_plain and not is_needed) or not self.context.can_use(
             name
@@ -171,16 +198,22 @@ class _Planner:
             return
         self._add_quantizer(name, unit, is_output=True)
         self.plan.outputs[node] = name
-        self._remember(self.grids, node, name)
+        self._remember(self.quantized, node, name)
         if clamp_limits(node) and not passes_gradient_at_limits(node):
             self.plan.absorbed.add(node)
 
     def _integer_edge(self, unit: Unit, value: fx.Node) -> Edge | None:
         assert unit.precision is not None
         bits = unit.precision.activation_bits or 0
-        if value in self.grids and self.plan.quantizers[self.grids[value]].bits <= bits:
-            return Edge("on_grid", self.grids[value])
-        if value in self.copies and self.plan.quantizers[self.copies[value]].bits == bits:
+        if (
+            value in self.quantized
+            and self.plan.quantizers[self.quantized[value]].codes.dtype.bits <= bits
+        ):
+            return Edge("reuse", self.quantized[value])
+        if (
+            value in self.copies
+            and self.plan.quantizers[self.copies[value]].codes.dtype.bits == bits
+        ):
             return Edge("quantize", self.copies[value])
         name = self._input_name(unit, value)
         if not self.context.can_use(name):
@@ -200,31 +233,33 @@ class _Planner:
             user, source = source, op_of(source).inputs[0]
         edge = self.plan.edges.get(user, {}).get(source)
         self.plan.layers[node] = LayerPlan(
-            Layout(op.kind, op.options.get("groups", 1), op.options.get("transposed", False)),
+            records.layout_of(node),
             WeightFormat.of(precision, self.context.target),
             unit.folds.get(node),
             edge.quantizer if edge and edge.action != "dequantize" else None,
-            node.meta["weight_shape"],
+            facts(node).weight_shape or (),
         )
 
     def _pass_through(self, node: fx.Node) -> None:
         source = op_of(node).inputs[0]
-        if source in self.grids:
-            self._remember(self.grids, node, self.grids[source])
+        if source in self.quantized:
+            self._remember(self.quantized, node, self.quantized[source])
         elif source in self.requantizable:
             self.requantizable.add(node)
 
     def _dequantize_inputs(self, node: fx.Node) -> None:
         for value in node.all_input_nodes:
-            if value in self.grids:
-                self.plan.edges.setdefault(node, {})[value] = Edge("dequantize", self.grids[value])
+            if value in self.quantized:
+                self.plan.edges.setdefault(node, {})[value] = Edge(
+                    "dequantize", self.quantized[value]
+                )
 
     def _remember(self, table: dict[fx.Node, str], node: fx.Node, quantizer: str) -> None:
         table[node] = quantizer
-        self.by_memory[node.meta["memory"]].append(node)
+        self.by_memory[facts(node).memory].append(node)
 
     def _forget(self, written: fx.Node) -> None:
-        """After a write, no view of that memory lies on its grid any more."""
-        for node in self.by_memory.pop(written.meta["memory"], ()):
-            self.grids.pop(node, None)
+        """After a write, no view of that memory counts as quantized any more."""
+        for node in self.by_memory.pop(facts(written).memory, ()):
+            self.quantized.pop(node, None)
             self.copies.pop(node, None)

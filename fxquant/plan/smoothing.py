@@ -1,15 +1,15 @@
 """Finds where a factor for each channel can move between activations and weights.
 
-Calibration uses that to smooth outliers before linear layers, and to equalize neighbouring
-layers that have one scale for all their channels.
+Calibration uses that for SmoothQuant before linear layers, and for cross-layer equalization of
+neighbouring layers that have one scale for all their channels.
 """
 
 from collections import defaultdict
 
 from torch import fx
 
-from fxquant.ir.op import data_users, op_of
-from fxquant.plan.data import LayerPlan, Plan
+from fxquant.ir.facts import data_users, op_of
+from fxquant.plan.data import Channels, LayerPlan, Plan
 from fxquant.plan.units import Units
 
 
@@ -21,20 +21,20 @@ def mark(plan: Plan, units: Units) -> None:
                 readers[edge.quantizer].append(user)
     for name, users in readers.items():
         if all(user in plan.layers and op_of(user).kind == "linear" for user in users):
-            plan.balances[name] = (-1, _input_channels(plan.layers[users[0]]))
+            plan.smoothed[name] = Channels(-1, _input_channels(plan.layers[users[0]]))
     for node, layer in plan.layers.items():
         unit = units.of[node]
         others = [op_of(n).kind for n in unit.nodes if n is not node and n is not layer.norm]
         # Only ReLU lets a positive factor through.
         if (
-            layer.format.per_channel
+            layer.format.codes.block.separates_rows
             or unit.last not in plan.outputs
             or set(others) - {"relu", "pad"}
         ):
             continue
         users, name = data_users(unit.last), plan.outputs[unit.last]
         if users and all(_reads_channels(plan.layers.get(user), layer, name) for user in users):
-            plan.balances[name] = (
+            plan.smoothed[name] = Channels(
                 layer.layout.channel_axis,
                 _input_channels(plan.layers[users[0]]),
             )
@@ -43,7 +43,9 @@ def mark(plan: Plan, units: Units) -> None:
 
 def _reads_channels(reader: LayerPlan | None, writer: LayerPlan, quantizer: str) -> bool:
     return (
-        reader is not None and reader.grid == quantizer and reader.layout.rank == writer.layout.rank
+        reader is not None
+        and reader.input_quantizer == quantizer
+        and reader.layout.rank == writer.layout.rank
     )
 
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from torch import fx, nn
 
-from fxquant.ir.op import ARITHMETIC, WEIGHTED, data_users, is_constant, is_metadata, op_of
+from fxquant.ir.facts import data_users, is_constant, is_metadata, op_of
+from fxquant.ir.op import ARITHMETIC, WEIGHTED
+from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.match.matcher import find
 from fxquant.plan.context import Context
 from fxquant.plan.eligibility import obstacle
@@ -31,7 +33,7 @@ class Unit:
     support: OpSupport
     precision: Precision | None
     pattern: str | None = None
-    reason: str | None = None
+    reason: Reason | None = None
     folds: dict[fx.Node, fx.Node] = field(default_factory=dict)
     is_one_kernel: bool = True
 
@@ -58,12 +60,12 @@ class Unit:
 @dataclass
 class Units:
     of: dict[fx.Node, Unit]
-    near_misses: dict[fx.Node, str]
+    near_misses: dict[fx.Node, Reason]
 
 
 def split(graph: fx.Graph, module: nn.Module, context: Context) -> Units:
     fusing = Fusing(graph, module, context)
-    found = find(graph, module, context.library.fusions(), fusing.veto)
+    found = find(graph, module, context.library.fusions(), context.rules, fusing.veto)
     units: dict[fx.Node, Unit] = {}
     for match in found.matches:
         unit = _single(main_node(match.nodes), module, context)
@@ -77,9 +79,11 @@ def split(graph: fx.Graph, module: nn.Module, context: Context) -> Units:
     # The smallest miss is the nearest: it says what kept an op from joining its neighbour.
     for match, reason in sorted(found.misses, key=lambda miss: -len(miss[0].nodes)):
         # What the target lacks is said once, and what the model's code prevents at each op.
-        for node in match.nodes[-1:] if "no single kernel" in reason else match.nodes:
+        for node in match.nodes[-1:] if reason.code is ReasonCode.NO_FUSED_KERNEL else match.nodes:
             if node not in units:
-                near_misses[node] = f"not fused as {match.pattern.name}: {reason}"
+                near_misses[node] = Reason.of(
+                    ReasonCode.NOT_FUSED, pattern=match.pattern.name, reason=reason.text
+                )
     for node in graph.nodes:
         is_work = node.op.startswith("call_") and not (is_constant(node) or is_metadata(node))
         if is_work and node not in units:
@@ -87,39 +91,49 @@ def split(graph: fx.Graph, module: nn.Module, context: Context) -> Units:
     return Units(units, near_misses)
 
 
-def _force(unit: Unit, missing_kernel: str | None) -> None:
+def _force(unit: Unit, missing_kernel: Reason | None) -> None:
     """The user asked for quantizers around these ops and none inside, whatever the target has."""
     if unit.precision is not None and unit.precision.activation_bits is not None:
         unit.role, unit.support, unit.is_one_kernel = Role.LAYER, OpSupport(), not missing_kernel
-        unit.reason = missing_kernel and f"{missing_kernel}: it runs in float between quantizers"
+        unit.reason = missing_kernel and Reason.of(
+            ReasonCode.FLOAT_BETWEEN_QUANTIZERS, reason=missing_kernel.text
+        )
 
 
 def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
-    op, support, precision = op_of(node), context.support(node, module), context.precision(node)
+    op, precision = op_of(node), context.precision(node)
+    support, unsupported = context.support(node, module)
     unit = Unit([node], Role.FLOAT, support, precision)
     rule = context.library.rule_for(node, module)
     if precision is None:
-        unit.reason = "kept in float by the config"
+        unit.reason = Reason.of(ReasonCode.KEPT_BY_CONFIG)
     elif op.opaque:
-        unit.reason = "runs as Python"
+        unit.reason = Reason.of(ReasonCode.PYTHON_CALL)
     elif reason := obstacle(node, context):
         unit.reason = reason
     elif op.kind in WEIGHTED:
         unit.role = Role.LAYER
-        if support.support == "float":
+        if unsupported:
             unit.role = Role.WEIGHTS_ONLY
-            unit.reason = f"{support.reason}; its weights are integers"
+            unit.reason = Reason.of(
+                ReasonCode.UNSUPPORTED_WITH_INTEGER_WEIGHTS, reason=unsupported.text
+            )
         elif op.kind == "embedding" or precision.activation_bits is None:
-            unit.role, unit.reason = Role.WEIGHTS_ONLY, "weights only"
-    elif support.support == "float":
-        unit.reason = support.reason
+            unit.role, unit.reason = Role.WEIGHTS_ONLY, Reason.of(ReasonCode.WEIGHTS_ONLY)
+    elif unsupported:
+        unit.reason = unsupported
     elif support.support == "passthrough":
         unit.role = Role.PASSTHROUGH
     elif precision.activation_bits is None:
-        unit.reason = "the config quantizes weights only"
+        unit.reason = Reason.of(ReasonCode.CONFIG_IS_WEIGHTS_ONLY)
     elif rule:
         known = rule.name in context.target.kernels
-        _force(unit, None if known else f"{context.target.name} has no kernel for {rule.name}")
+        _force(
+            unit,
+            None
+            if known
+            else Reason.of(ReasonCode.NO_RULE_KERNEL, target=context.target.name, rule=rule.name),
+        )
         unit.support = support
     elif op.kind in ARITHMETIC:
         unit.role = Role.ARITHMETIC
@@ -128,7 +142,7 @@ def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
     if rule:
         unit.pattern = rule.name
     if op.kind == "batch_norm" and precision is not None and not _follows_layer(node):
-        unit.reason = "it follows no convolution or linear layer to fold into"
+        unit.reason = Reason.of(ReasonCode.NOTHING_TO_FOLD_INTO)
     return unit
 
 

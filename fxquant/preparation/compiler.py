@@ -1,57 +1,107 @@
 """Runs the stages from trace to rewrite, for each forward, mode and kind of arguments."""
 
 import dataclasses
+import itertools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import fx, nn
 
 from fxquant.errors import FallbackWarning
+from fxquant.ir.facts import facts, op_of
 from fxquant.ir.guards import Guards, Question
-from fxquant.ir.op import op_of
+from fxquant.ir.reasons import Refusal, RefusalCode
+from fxquant.layers.quantizer import Quantizer
 from fxquant.match.rewriting import apply_rewrites
 from fxquant.normalize import normalize
 from fxquant.normalize.constants import fetch
-from fxquant.normalize.names import NameBook
+from fxquant.normalize.names import NameBook, set_stems
+from fxquant.plan import records
 from fxquant.plan.context import Context
 from fxquant.plan.planner import plan_graph
+from fxquant.plan.records import Decisions, PlanRecord
+from fxquant.preparation import modes, spares
+from fxquant.preparation.findings import ExampleRun
 from fxquant.preparation.rewriter import rewrite_graph
+from fxquant.prepared import header
 from fxquant.prepared.interception import run_unintercepted
+from fxquant.prepared.parts import Parts
 from fxquant.prepared.program import Program
 from fxquant.prepared.region import Region, Variant
-from fxquant.prepared.store import Store
+from fxquant.prepared.training_step import OptimizerWatch
+from fxquant.spec.rules import Rules
+from fxquant.stored import Stored
 from fxquant.trace import leaves, primitives
 from fxquant.trace.attributes import join
-from fxquant.trace.recorder import Refusal
-from fxquant.trace.tracer import Trace, TraceExclusions, trace
-from fxquant.util.copying import Owned, structural_copy
+from fxquant.trace.exclusions import TraceExclusions
+from fxquant.trace.tracer import Trace, trace
+from fxquant.util.copying import Owned
+from fxquant.util.torch_private import (
+    hidden_from_compiler,
+)
 
 _MAX_ARGUMENT_VARIANTS = 8
 _MAX_VARIANTS = 48
 Ask = Callable[[Question], bool]
 
 
-class Compiler(Owned):
+class Compiler(Owned, Stored):
+    """A prepared model's ``Builder``."""
+
     def __init__(
-        self, store: Store, context: Context, exclusions: TraceExclusions, names: NameBook
+        self, parts: Parts, context: Context, exclusions: TraceExclusions, names: NameBook
     ) -> None:
-        self.store, self.context, self.exclusions, self.names = store, context, exclusions, names
+        self.parts, self.context, self.exclusions, self.names = parts, context, exclusions, names
+        self.called: list[str] = []  # the regions that were built, whatever calls them
+        self.plans: dict[str, PlanRecord] = {}  # of the graphs that were built then, by key
         self.used_patterns: set[str] = set()
         # For the report.
-        self.example_run: Any = None
+        self.example_run: ExampleRun | None = None
         self.notes: list[str] = []
         self.call_site: str | None = None
 
-    def build_all(self, also_called: Iterable[str]) -> None:
+    def complete(self, also_called: Iterable[str]) -> None:
+        """Build every graph, and fix the set of state_dict keys."""
+        parts, store = self.parts, self.parts.store
+        self.called = list(also_called)
+        self._build_all(self.called)
+        for weight in parts.weights.all():
+            spares.reserve(weight, store, self.context)
+        self.context.available = {quantizer.name for quantizer in store.all_of(Quantizer)}
+        has_parameters = next(store.parameters(), None) is not None
+        parts.step.optimizer_watch = OptimizerWatch(parts.weights) if has_parameters else None
+        store.close(header.pack(header.describe(parts.target, parts.config, self.decisions())))
+        store.to(next(itertools.chain(parts.root.parameters(), parts.root.buffers())).device)
+
+    def decisions(self) -> Decisions:
+        python = sorted(self.exclusions.python)
+        return Decisions(self.context.rules.version, python, self.called, self.plans)
+
+    def follow(self, decisions: Decisions) -> None:
+        """Build from now on as a loaded file has decided."""
+        self.context.rules, self.context.stored_plans = Rules(decisions.rules), decisions.plans
+        for path in decisions.python:
+            self.exclusions.python.setdefault(path, Refusal.of(RefusalCode.STORED_DECISION))
+
+    def replan(self, decisions: Decisions) -> None:
+        self.follow(decisions)
+        self.context.planned, self.context.available, self.plans = set(), None, {}
+        for region in self.parts.regions.values():
+            region.variants = []
+        self.parts.store.reopen()
+        with torch.inference_mode(False):
+            self.complete(decisions.called)
+
+    def _build_all(self, also_called: Iterable[str]) -> None:
         """Build the root, and whatever its graphs and the Python forwards under it call."""
         pending, done = [*reversed(list(also_called)), ""], set()
         while pending:
             path = pending.pop()
-            if path in self.store.regions and path not in done:
+            if path in self.parts.regions and path not in done:
                 done.add(path)
-                pending += reversed(self._build_both_modes(self.store.regions[path]))
+                pending += reversed(self._build_both_modes(self.parts.regions[path]))
 
     def _build_both_modes(self, region: Region) -> list[str]:
         module, known = region.module, -1
@@ -59,13 +109,13 @@ class Compiler(Owned):
         # A forward that one mode keeps in Python is so in both, or their quantizers would differ.
         while known != self.exclusions.count() and not region.refusal:
             traces = []
-            for twin in _in_each_mode(module):
+            for twin in modes.in_each_mode(module):
                 traces.append((twin, result := self._trace_usual(region, twin)))
                 known = known if len(traces) > 1 else self.exclusions.count()
                 if isinstance(result, Refusal):
                     region.refusal = result
                 if isinstance(result, Refusal) or not (
-                    _reads_mode(result) or _overrides_train(module)
+                    modes.reads_mode(result) or modes.overrides_train(module)
                 ):
                     break
         if region.refusal:
@@ -122,18 +172,25 @@ class Compiler(Owned):
     def _add(self, region: Region, twin: nn.Module, traced: Trace) -> Variant:
         graph = traced.graph
         normalize(graph, twin)
-        apply_rewrites(graph, twin, self.context.library)
-        self.names.name_nodes(graph, twin, region.path)
+        apply_rewrites(graph, twin, self.context.library, self.context.rules)
+        set_stems(graph, twin, region.path)
+        key = records.key_of(graph)
+        stored = self.context.stored_plans.get(key)
+        self.names.number_nodes(graph, None if stored is None else records.numbers_in(stored))
         for node in graph.nodes:
-            node.meta["holds_weights"] = op_of(node).opaque and _holds_weights(node, twin)
-        region.variants.append(variant := self.variant_of(graph, twin, traced.guards))
+            facts(node).holds_weights = op_of(node).opaque and _holds_weights(node, twin)
+        region.variants.append(variant := self.variant_of(graph, key, twin, traced.guards))
         return variant
 
-    def variant_of(self, graph: fx.Graph, module: nn.Module, guards: Guards) -> Variant:
-        plan = plan_graph(graph, module, self.context)
+    def variant_of(self, graph: fx.Graph, key: str, module: nn.Module, guards: Guards) -> Variant:
+        plan = plan_graph(graph, module, self.context, self.context.stored_plans.get(key))
         self.used_patterns |= plan.used_patterns
-        program = Program(rewrite_graph(graph, plan, self.store))
-        return Variant(guards, program, None, list(plan.rows.values()), list(plan.quantizers))
+        if self.parts.store.is_open:
+            self.plans.setdefault(key, records.encode(plan, graph))
+        program = Program(rewrite_graph(graph, plan, self.parts.interception))
+        operations = [records.operation_of(node) for node in plan.rows]
+        rows, quantizers = list(plan.rows.values()), list(plan.quantizers)
+        return Variant(guards, program, None, rows, quantizers, operations)
 
     def build_usual(self, region: Region) -> None:
         """Build for the module's present state, as preparation did for the two modes."""
@@ -143,7 +200,7 @@ class Compiler(Owned):
         else:
             self._add_with_alternatives(region, region.module, usual)
 
-    @torch._disable_dynamo
+    @hidden_from_compiler
     def build_for_call(self, region: Region, arguments: dict[str, Any]) -> Variant:
         had_graph = any(variant.program for variant in region.variants)
         # An attribute that changes on every step would otherwise pile up graphs.
@@ -163,26 +220,6 @@ class Compiler(Owned):
                 stacklevel=2,
             )
         return variant
-
-
-def _in_each_mode(module: nn.Module) -> Iterator[nn.Module]:
-    """Copies in eval mode, then in train mode. A train() of the user's own may write to tensors."""
-    for mode in (False, True):
-        twin = structural_copy(module, clone=_overrides_train(module), bare=True)
-        twin.train(mode)
-        yield twin
-
-
-def _overrides_train(module: nn.Module) -> bool:
-    return any(
-        "train" in vars(cls) and not cls.__module__.startswith(("torch.", "fxquant."))
-        for kind in {type(inner) for inner in module.modules()}
-        for cls in kind.__mro__
-    )
-
-
-def _reads_mode(traced: Trace) -> bool:
-    return any(name == "training" for _, name, _ in traced.guards.attributes)
 
 
 def _same_guards(first: Guards, second: Guards) -> bool:

@@ -1,9 +1,7 @@
 """Runs the example through a throwaway copy, to learn shapes, dtypes and who calls whom."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,8 +9,8 @@ from torch import Tensor, fx, nn
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.overrides import TorchFunctionMode
 
+from fxquant.ir.facts import facts, op_of
 from fxquant.ir.guards import Guards
-from fxquant.ir.op import op_of
 from fxquant.normalize.calls import count_macs, weighted_call
 from fxquant.normalize.constants import fetch
 from fxquant.normalize.names import NameBook
@@ -20,24 +18,16 @@ from fxquant.plan.context import Context
 from fxquant.plan.data import ExampleOutput
 from fxquant.preparation import assembly
 from fxquant.preparation.compiler import Compiler
+from fxquant.preparation.findings import ExampleRun
 from fxquant.prepared.interception import PythonCall
 from fxquant.prepared.program import Program
 from fxquant.prepared.region import Region, Variant
-from fxquant.spec.formats import Layout
+from fxquant.prepared.usage import Run
 from fxquant.trace import primitives
-from fxquant.trace.tracer import TraceExclusions
+from fxquant.trace.exclusions import TraceExclusions
 from fxquant.util import randomness
 from fxquant.util.copying import structural_copy
 from fxquant.util.values import Arguments
-
-
-@dataclass
-class ExampleRun:
-    called: list[str] = field(default_factory=list)  # the regions that ran
-    ran_python: set[str] = field(default_factory=set)
-    direct_weights: dict[str, Layout | None] = field(default_factory=dict)  # read by Python code
-    weight_macs: Counter[str] = field(default_factory=Counter)  # in Python code, by weight
-    other_macs: Counter[str] = field(default_factory=Counter)  # by op or Python forward
 
 
 def run_example(
@@ -47,23 +37,23 @@ def run_example(
     exclusions: TraceExclusions,
     names: NameBook,
 ) -> ExampleRun:
-    """Also fills ``context.facts``."""
+    """Also fills ``context.example_outputs``."""
     sandbox = structural_copy(model, clone=True)
     sandbox.eval()
     compiler = assembly.attach(sandbox, _InterpretingCompiler, context, exclusions, names)
-    assert isinstance(compiler, _InterpretingCompiler)
-    store, example_run = compiler.store, ExampleRun()
-    store.switches.quantizing = False
-    paths = {w.tensor().data_ptr(): path for path, w in reversed(store.weights.items())}  # type: ignore[union-attr]
-    compiler.counter = _MacCounter(example_run, paths)
-    for region in store.regions.values():
+    parts, run = compiler.parts, ExampleRun()
+    usage, weights, regions = parts.store.usage, parts.weights.all(), parts.regions.items()
+    paths = {w.tensor().data_ptr(): w.path for w in reversed(weights)}  # type: ignore[union-attr]
+    compiler.counter = _MacCounter(run, paths)
+    for _, region in regions:
         region.__class__ = _CountedRegion
-    with randomness.kept(), torch.no_grad(), compiler.counter:
+    in_float = parts.store.switches.held_at(quantizing=False, observing=True)
+    with in_float, randomness.kept(), torch.no_grad(), compiler.counter:
         example.feed(sandbox)
-    example_run.called = [path for path, region in store.regions.items() if region.has_run]
-    example_run.ran_python = {path for path, region in store.regions.items() if region.ran_python}
-    example_run.direct_weights = {path: w.layout for path, w in store.weights.items() if w.is_read}
-    return example_run
+    run.called = [path for path, region in regions if usage.has_run(region.index)]
+    run.ran_python = {path for path, r in regions if usage.has_run(r.index, Run.AS_PYTHON)}
+    run.direct_weights = {w.path: usage.layout(w.index) for w in weights if usage.is_read(w.index)}
+    return run
 
 
 class _MacCounter(TorchFunctionMode):
@@ -98,12 +88,12 @@ class _InterpretingCompiler(Compiler):
 
     counter: _MacCounter
 
-    def variant_of(self, graph: fx.Graph, module: nn.Module, guards: Guards) -> Variant:
+    def variant_of(self, graph: fx.Graph, key: str, module: nn.Module, guards: Guards) -> Variant:
         return Variant(guards, _Interpreted(graph, self))
 
 
 class _CountedRegion(Region):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         assert isinstance(self.builder, _InterpretingCompiler)
         with self.builder.counter.charging(self.path, is_python=True):
             return super().__call__(*args, **kwargs)
@@ -128,19 +118,19 @@ class _Interpreter(fx.Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(target, primitives.Whole):
-            target = PythonCall(self.compiler.store, target.function)
+            target = PythonCall(self.compiler.parts.interception, target.function)
         return target(*args, **kwargs)
 
     def fetch_args_kwargs_from_env(self, node: fx.Node) -> Any:
         return _thawed(super().fetch_args_kwargs_from_env(node))
 
     def run_node(self, node: fx.Node) -> Any:
-        name, counter = node.meta["name"], self.compiler.counter
+        name, counter = facts(node).name, self.compiler.counter
         with counter.charging(name, op_of(node).opaque):
             result = super().run_node(node)
         if isinstance(result, Tensor):
             macs = counter.example_run.other_macs[name]
-            self.compiler.context.facts[name] = ExampleOutput(
+            self.compiler.context.example_outputs[name] = ExampleOutput(
                 tuple(result.shape), result.dtype, macs
             )
         return result

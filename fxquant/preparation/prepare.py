@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,25 +10,33 @@ import torch
 from torch import fx, nn
 
 from fxquant.errors import ConfigError, Error, ModelError, PatternWarning, first_line
+from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.match.patterns import Pattern
 from fxquant.match.registry import Library
 from fxquant.normalize.names import NameBook
 from fxquant.plan.context import Context
 from fxquant.plan.data import ExampleOutput
+from fxquant.plan.records import Decisions
 from fxquant.preparation import assembly, wrappers
 from fxquant.preparation.compiler import Compiler
-from fxquant.preparation.example_run import ExampleRun, run_example
+from fxquant.preparation.example_run import run_example
+from fxquant.preparation.findings import ExampleRun
 from fxquant.preparation.verification import Verifier
 from fxquant.prepared.root import Root
 from fxquant.prepared.store import STORE
 from fxquant.spec import targets
-from fxquant.spec.config import Config, Selection
+from fxquant.spec.config import Config
+from fxquant.spec.selection import Selection
 from fxquant.spec.targets import Target
 from fxquant.trace.attributes import join
+from fxquant.trace.exclusions import TraceExclusions
 from fxquant.trace.frames import source_of, user_frames
-from fxquant.trace.recorder import Refusal
-from fxquant.trace.tracer import TraceExclusions
 from fxquant.util.copying import structural_copy
+from fxquant.util.torch_private import (
+    buffer_table,
+    child_table,
+    parameter_table,
+)
 from fxquant.util.values import Arguments
 
 _MAX_FAULTS = 16
@@ -46,9 +54,28 @@ def auto_prepare(
 ) -> fx.GraphModule:
     """Return a model that simulates ``target``'s integers, ready to calibrate or train.
 
-    ``model`` is not changed. The result shares its parameters and buffers, unless ``copy``.
-    With ``example_inputs``, it is checked against ``model`` with quantization off.
-    ``inplace`` makes ``model`` itself the result, for a trainer that already holds it.
+    Args:
+        model: Any float model. It is not changed, unless ``inplace``.
+        example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. With it,
+            the result is checked against ``model`` with quantization off.
+        target: A built-in name, a TOML file or a ``Target``.
+        config: A ``Config`` or a TOML file. By default, 8 bits throughout.
+        patterns: Fusions, rewrites and rules, which take priority over all others.
+        copy: Give the result its own parameters and buffers. By default it shares them.
+        inplace: Make ``model`` itself the result, for a trainer that already holds it.
+
+    Raises:
+        ModelError: ``model`` is no float model, or it rejects the example.
+        ConfigError: The config or the target is malformed, or they do not suit each other.
+        PatternError: A pattern is malformed, or changes the result.
+
+    Example:
+        >>> import torch, fxquant
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(8, 4)
+        >>> prepared = fxquant.auto_prepare(model, x)
+        >>> prepared(x).sum().backward()
+        >>> model[0].weight.grad.shape
+        torch.Size([2, 4])
     """
     if copy and inplace:
         raise ConfigError("copy and inplace exclude each other. Give one of them.")
@@ -62,12 +89,12 @@ def auto_prepare(
         )
     job = Job(model, targets.resolve(target), Selection(config, model), Library(patterns), copy)
     _check_bits(job.selection, job.target)
-    python = dict.fromkeys(job.selection.python_paths(), Refusal("is listed in keep_python"))
+    python = dict.fromkeys(job.selection.python_paths(), Refusal.of(RefusalCode.KEEP_PYTHON))
     if example_inputs is None:
         compiler = job.build(python, None)
     else:
         compiler = _build_verified(job, python, Arguments.of(example_inputs))
-    regions = compiler.store.regions.values()
+    regions = compiler.parts.regions.values()
     job.selection.check_names({row.name for r in regions for v in r.variants for row in v.rows})
     for pattern in job.library.given:
         if pattern.name not in compiler.used_patterns:
@@ -80,11 +107,15 @@ def auto_prepare(
     if inplace:  # only now that all has gone well on a copy
         trial = compiler
         compiler = job.assemble(
-            model, trial.context.facts, trial.exclusions.python, trial.example_run, trial.names
+            model,
+            trial.context.example_outputs,
+            trial.exclusions.python,
+            trial.example_run,
+            trial.names,
         )
         compiler.notes = trial.notes
     compiler.call_site = next(map(source_of, user_frames()), None)
-    return compiler.store.regions[""].module  # type: ignore[return-value]
+    return compiler.parts.root  # type: ignore[return-value]
 
 
 @dataclass
@@ -108,20 +139,25 @@ class Job:
         if example is not None:
             example_run = run_example(self.model, example, context, exclusions, names)
         prepared = structural_copy(self.model, clone=self.copy)
-        return self.assemble(prepared, context.facts, exclusions.python, example_run, names)
+        return self.assemble(
+            prepared, context.example_outputs, exclusions.python, example_run, names
+        )
 
     def assemble(
         self,
         model: nn.Module,
-        facts: dict[str, ExampleOutput],
+        example_outputs: dict[str, ExampleOutput],
         python: dict[str, Refusal],
         example_run: ExampleRun | None,
         names: NameBook,
+        decisions: Decisions | None = None,
     ) -> Compiler:
-        context = Context(self.target, self.selection, self.library, facts)
+        context = Context(self.target, self.selection, self.library, example_outputs)
         compiler = assembly.attach(model, Compiler, context, self._exclusions(python), names)
         compiler.example_run = example_run
-        assembly.complete(compiler, (example_run or ExampleRun()).called)
+        if decisions is not None:
+            compiler.follow(decisions)
+        compiler.complete((decisions or example_run or ExampleRun()).called)
         return compiler
 
 
@@ -130,12 +166,14 @@ def _build_verified(job: Job, python: dict[str, Refusal], example: Arguments) ->
 
     def attempt(extra: Iterable[str]) -> tuple[Compiler | None, str | None]:
         try:
-            compiler = job.build(python | dict.fromkeys(extra, Refusal("is under test")), example)
+            compiler = job.build(
+                python | dict.fromkeys(extra, Refusal.of(RefusalCode.UNDER_TEST)), example
+            )
         except Exception as error:
             if isinstance(error, Error) and not isinstance(error, ModelError):
                 raise
             return None, f"raises {first_line(error)}"
-        return compiler, verifier.mismatch(compiler.store.regions[""].module)
+        return compiler, verifier.mismatch(compiler.parts.root)
 
     for _ in range(_MAX_FAULTS):
         compiler, problem = attempt(())
@@ -145,14 +183,16 @@ def _build_verified(job: Job, python: dict[str, Refusal], example: Arguments) ->
         culprit = _culprit(job.model, lambda paths: attempt(paths)[1] is None, python)
         if culprit is None:
             break
-        python[culprit] = Refusal(f"{problem} as a graph")
+        python[culprit] = Refusal.of(RefusalCode.WRONG_AS_GRAPH, problem=problem)
     raise ModelError(
         f"With quantization off, the prepared model {problem}, and keeping forwards in Python does "
         "not mend that. Does the model keep state outside its modules? Please report this."
     )
 
 
-def _culprit(model: nn.Module, is_mended_by: Any, python: Mapping[str, Refusal]) -> str | None:
+def _culprit(
+    model: nn.Module, is_mended_by: Callable[[list[str]], bool], python: Mapping[str, Refusal]
+) -> str | None:
     """A module whose graph is wrong: the last of the shortest list that must stay Python."""
     paths = [path for path in _children_first(model, "") if path not in python]
     if not is_mended_by(paths):
@@ -172,7 +212,7 @@ def _children_first(module: nn.Module, path: str) -> list[str]:
     ]
 
 
-def usable(model: Any, inplace: bool = False) -> nn.Module:
+def usable(model: object, inplace: bool = False) -> nn.Module:
     if isinstance(model, Mapping):
         raise ModelError(
             "auto_prepare() got a state_dict. Build the model, call model.load_state_dict(...), "
@@ -202,6 +242,8 @@ def usable(model: Any, inplace: bool = False) -> nn.Module:
             )
         if _is_quantized_by_torch(module):
             raise ModelError(f"{path} is already quantized by torch.ao. Pass the float model.")
+        if any(STORE in table(module) for table in (child_table, parameter_table, buffer_table)):
+            raise ModelError(f"{join(path, STORE)} has a name that fxquant needs. Rename it.")
     if hasattr(model, STORE):
         raise ModelError(f"The model has an attribute '{STORE}', which fxquant needs. Rename it.")
     return model

@@ -1,43 +1,46 @@
 """Carries out a plan, and decides nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from torch import fx, nn
 
-from fxquant.ir.op import is_constant, is_metadata, op_of
+from fxquant.ir.facts import CallFacts, facts, is_constant, is_metadata, op_of, set_call_facts
 from fxquant.layers import ops
 from fxquant.layers.norm import FunctionalNorm
+from fxquant.layers.quantizer import Quantizer
 from fxquant.plan.data import Edge, Plan
 from fxquant.plan.fusing import clamp_limits
-from fxquant.prepared.interception import PythonCall
-from fxquant.prepared.store import STORE, Store
+from fxquant.prepared.interception import Interception, PythonCall
+from fxquant.prepared.store import STORE
 from fxquant.trace import primitives
 
 _USUAL_OPTIONS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
 _NOT_OPTIONS = ("weight", "bias", "groups", "transposed", "max_norm", "norm_type", "sparse")
 
 
-def rewrite_graph(graph: fx.Graph, plan: Plan, store: Store) -> fx.Graph:
-    return _Rewriter(plan, store).run(graph)
+def rewrite_graph(graph: fx.Graph, plan: Plan, interception: Interception) -> fx.Graph:
+    return _Rewriter(plan, interception).run(graph)
 
 
 class _Rewriter:
-    def __init__(self, plan: Plan, store: Store) -> None:
-        self.plan, self.store, self.graph = plan, store, fx.Graph()
+    def __init__(self, plan: Plan, interception: Interception) -> None:
+        self.plan, self.interception, self.graph = plan, interception, fx.Graph()
+        self.store = store = interception.store
         self.values: dict[fx.Node, fx.Node] = {}
         self.crossings: dict[tuple[fx.Node, Edge], fx.Node] = {}
         self.quantizers = {
             name: f"{STORE}.{store.provide_quantizer(name, number_format)}"
             for name, number_format in plan.quantizers.items()
         }
-        self.balances = {}
-        for name, (axis, channels) in plan.balances.items():
-            quantizer = store.find("quantize", name)
+        self.channel_axes: dict[str, int] = {}  # of the quantizers that can smooth
+        for name, channels in plan.smoothed.items():
+            quantizer = store.quantizer(name)
+            assert isinstance(quantizer, Quantizer)
             if store.is_open:
-                quantizer.reserve_balance(channels)
-            if quantizer.balance is not None:
-                self.balances[name] = axis
+                quantizer.reserve_smoothing(channels.size)
+            if quantizer.smoothing is not None:
+                self.channel_axes[name] = channels.axis
         self.folded = {layer.norm for layer in plan.layers.values()}
 
     def run(self, graph: fx.Graph) -> fx.Graph:
@@ -50,12 +53,12 @@ class _Rewriter:
             }
             new = self._replacement(node, inputs)
             if node not in self.folded and node not in self.plan.absorbed:
-                new.meta.update(name=node.meta["name"], kind=_pure_kind(node))
-                new.meta["grids"] = [
+                quantized_inputs = tuple(
                     (new.all_input_nodes.index(inputs[value]), self.quantizers[edge.quantizer])
                     for value, edge in edges.items()
-                    if edge.action == "on_grid" and value not in self.plan.outputs
-                ]
+                    if edge.action == "reuse" and value not in self.plan.outputs
+                )
+                set_call_facts(new, CallFacts(facts(node).name, _pure_kind(node), quantized_inputs))
                 if is_constant(node) or (
                     is_metadata(node) and node.target in (getattr, "size", "dim")
                 ):
@@ -70,7 +73,7 @@ class _Rewriter:
         name = target.removeprefix(f"{STORE}.")
         return self.graph.create_node("call_module", target, args, kwargs, name)
 
-    def _module(self, role: str, name: str, build: Callable[[], nn.Module], *key: Any) -> str:
+    def _module(self, role: str, name: str, build: Callable[[], nn.Module], *key: Hashable) -> str:
         return f"{STORE}.{self.store.provide(role, name, build, *key)}"
 
     def _attribute(self, path: str) -> fx.Node:
@@ -78,26 +81,26 @@ class _Rewriter:
         return self.graph.create_node("get_attr", path or "forward.module")
 
     def _cross(self, value: fx.Node, edge: Edge) -> fx.Node:
-        if edge.action == "on_grid":
+        if edge.action == "reuse":
             return self.values[value]
         if (value, edge) not in self.crossings:
             if edge.action == "quantize":
                 target = self.quantizers[edge.quantizer]
             else:
                 target = self._module("dequantize", "", ops.Dequantize)
-            is_balanced = edge.action == "quantize" and edge.quantizer in self.balances
-            options = {"balance": self.balances[edge.quantizer]} if is_balanced else {}
+            axis = self.channel_axes.get(edge.quantizer) if edge.action == "quantize" else None
+            options = {} if axis is None else {"channel_axis": axis}
             self.crossings[value, edge] = self._call(target, self.values[value], **options)
         return self.crossings[value, edge]
 
     def _quantized(self, node: fx.Node, value: fx.Node) -> fx.Node:
-        options: dict[str, Any] = {"escapes": True} if node.meta["escapes"] else {}
+        options: dict[str, Any] = {"escapes": True} if facts(node).escapes else {}
         if node in self.plan.absorbed:
             options["clamp"] = clamp_limits(node)
         return self._call(self.quantizers[self.plan.outputs[node]], value, **options)
 
     def _replacement(self, node: fx.Node, inputs: dict[fx.Node, fx.Node]) -> fx.Node:
-        op, name = op_of(node), node.meta["name"]
+        op, name = op_of(node), facts(node).name
         if node in self.folded or node in self.plan.absorbed:
             return inputs[op.inputs[0]]
         if node in self.plan.layers:
@@ -114,15 +117,17 @@ class _Rewriter:
         if node.op == "get_attr":
             return self._attribute(str(node.target))
         if isinstance(whole := node.target, primitives.Whole) and op.opaque:
-            target = self._module("call", name, lambda: PythonCall(self.store, whole.function))
+            target = self._module(
+                "call", name, lambda: PythonCall(self.interception, whole.function)
+            )
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), inputs.__getitem__)
             return self._call(target, *args, **kwargs)
         new = self.graph.node_copy(node, inputs.__getitem__)
-        new.meta = {}
+        set_call_facts(new, CallFacts())
         return new
 
     def _layer(self, node: fx.Node, inputs: dict[fx.Node, fx.Node]) -> fx.Node:
-        op, name, plan = op_of(node), node.meta["name"], self.plan.layers[node]
+        op, name, plan = op_of(node), facts(node).name, self.plan.layers[node]
         quantizer = self.store.provide_weight_quantizer(
             name, plan.format, plan.shape, plan.layout.groups
         )
@@ -137,12 +142,12 @@ class _Rewriter:
         options = dict(options)
         if plan.norm is not None:
             options["norm"] = self._norm(plan.norm)
-        if plan.grid is not None:
-            options["grid"] = self._attribute(self.quantizers[plan.grid])
-        if plan.grid in self.balances:
-            options["balanced"] = True
-        if self.plan.equalized.get(node) in self.balances:
-            options["into"] = self._attribute(self.quantizers[self.plan.equalized[node]])
+        if plan.input_quantizer is not None:
+            options["input_quantizer"] = self._attribute(self.quantizers[plan.input_quantizer])
+        if plan.input_quantizer in self.channel_axes:
+            options["is_smoothed"] = True
+        if self.plan.equalized.get(node) in self.channel_axes:
+            options["equalizer"] = self._attribute(self.quantizers[self.plan.equalized[node]])
         return self._call(target, *args, **options)
 
     def _norm(self, norm: fx.Node) -> fx.Node:
@@ -163,6 +168,6 @@ def _arithmetic(node: fx.Node) -> nn.Module:
     return (ops.Add if kind == "add" else ops.Mul)(node.target is primitives.keeping_dtype)
 
 
-def _is_usual(option: str, value: Any) -> bool:
+def _is_usual(option: str, value: object) -> bool:
     each = value if isinstance(value, list | tuple) else [value]
     return value is None or value is False or all(v == _USUAL_OPTIONS.get(option) for v in each)

@@ -1,13 +1,14 @@
 """Checks promise 1 on the example: with quantization off, the prepared model is the float model."""
 
+import contextlib
 import warnings
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ModelError, first_line
+from fxquant.prepared.parts import own_parts
 from fxquant.prepared.store import STORE
 from fxquant.util import randomness
 from fxquant.util.copying import structural_copy
@@ -62,12 +63,11 @@ class Verifier:
         return None
 
     def _observe(self, model: nn.Module, training: bool) -> _Behaviour:
-        sandbox: Any = structural_copy(model, clone=True)
+        sandbox = structural_copy(model, clone=True)
         sandbox.train(training)
-        if STORE in sandbox._modules:
-            switches = sandbox._modules[STORE].switches
-            switches.quantizing = switches.observing = False
-        with randomness.kept(), torch.inference_mode(False), warnings.catch_warnings():
+        parts = own_parts(sandbox)
+        in_float = parts.store.switches.held_at(False, False) if parts else contextlib.nullcontext()
+        with in_float, randomness.kept(), torch.inference_mode(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with torch.set_grad_enabled(training):
                 outputs = tensors_in(self.example.feed(sandbox))

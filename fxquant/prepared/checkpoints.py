@@ -1,54 +1,138 @@
-"""Checks a state_dict before any of it is loaded."""
+"""Checks a state_dict before any of it is loaded, and has the model follow its decisions."""
 
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from fxquant.errors import CheckpointError
-from fxquant.prepared import header
-from fxquant.prepared.store import STORE, Store
+from fxquant.layers.switches import Switch
+from fxquant.plan.records import Decisions
+from fxquant.prepared import header, state_v1
+from fxquant.prepared.header import Header
+from fxquant.prepared.parts import Parts
+from fxquant.prepared.store import STORE
+from fxquant.util.copying import structural_copy
 
-_HEADER_KEY = f"{STORE}._extra_state"
+Entries = dict[str, Tensor]  # ours, without the store's prefix
 _ADVICE = "Prepare the same model, with the same target, config and example inputs."
 
 
-def admit(root: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    """Raise unless ``state`` fits. A float checkpoint is completed with our present state."""
-    store = root._modules[STORE]
-    assert isinstance(store, Store)
-    own = root.state_dict(prefix=prefix, keep_vars=True)
-    ours, theirs = (
-        {key for key in keys if key.startswith(f"{prefix}{STORE}.")} for keys in (own, state)
-    )
-    if not theirs:
-        state.update(store.state_dict(prefix=f"{prefix}{STORE}."))
-    else:
-        _check_header(header.unpack(state.get(prefix + _HEADER_KEY))[0], store.header())
-        if ours != theirs:
-            side = "lacks" if ours - theirs else "has the unknown"
-            raise CheckpointError(
-                f"The checkpoint {side} {min(ours - theirs or theirs - ours)}. {_ADVICE}"
+class Mismatch(CheckpointError):
+    """The checkpoint is whole, and belongs to another model."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}. {_ADVICE}")
+        self.problem = problem
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return CheckpointError, self.args
+
+
+def admit(parts: Parts, state: dict[str, Any], prefix: str) -> None:
+    """Raise unless ``state`` fits, and bring our entries in it to the model's present form.
+
+    A float checkpoint is completed with our present state.
+    """
+    ours = f"{prefix}{STORE}."
+    stored = {key.removeprefix(ours): state[key] for key in state if key.startswith(ours)}
+    if stored:
+        choices, translate = _read(parts, stored)
+    own = parts.root.state_dict(prefix=prefix, keep_vars=True)
+    _check_fit({k: v for k, v in own.items() if not k.startswith(ours)}, state, bool(stored))
+    entries = _follow(parts, choices, translate, ours) if stored else parts.store.state_dict()
+    for key in stored:
+        del state[ours + key]
+    state.update({ours + key: value for key, value in entries.items()})
+    if stored and not parts.store.is_converted and not entries["switches.values"].is_meta:
+        is_frozen = entries["switches.values"][Switch.NORMS_FROZEN].item() >= 0.5
+        if is_frozen or parts.norm_modes.applied:
+            parts.norm_modes.apply(is_frozen)
+
+
+def _read(
+    parts: Parts, stored: Entries
+) -> tuple[list[Decisions | None], Callable[[Parts], Entries]]:
+    """The decisions that may have made these entries, and their translation for a model."""
+    for key, value in stored.items():
+        if not isinstance(value, Tensor):
+            raise CheckpointError(f"{STORE}.{key} in the checkpoint is no tensor. Is it damaged?")
+    own = None if parts.builder is None else parts.builder.decisions()
+    wanted = header.describe(parts.target, parts.config, own)
+    if state_v1.HEADER_KEY not in stored:
+        _check_header(found := header.unpack(stored.get("header")), wanted)
+        if own is None or found.decisions is None:
+            return [None], lambda _: stored
+        as_it_is = [None] if own.agree_with(found.decisions) else []
+        return [*as_it_is, found.decisions], lambda _: stored
+    found, flags = state_v1.unpack(stored[state_v1.HEADER_KEY])
+    _check_header(found, wanted)
+
+    def translate(model: Parts) -> Entries:
+        return state_v1.upgraded(stored, flags, model.store, len(model.regions))
+
+    if own is None:
+        return [None], translate
+    # Version 1 holds no decisions. Its rules give them again, if the same forwards are traced.
+    python = state_v1.only_ran_as_python(flags, list(parts.regions))
+    lists = [[], python] if set(python) - set(own.python) else [[]]
+    return [Decisions(1, each, own.called) for each in lists], translate
+
+
+def _follow(
+    parts: Parts, choices: list[Decisions | None], translate: Callable[[Parts], Entries], ours: str
+) -> Entries:
+    """Plan the model by the first choice that fits the entries. None leaves it as it is."""
+    for decisions in choices:
+        trial = parts if decisions is None else _replanned(structural_copy(parts), decisions)
+        entries = translate(trial)
+        try:
+            _check_entries(trial, entries, ours)
+        except Mismatch:
+            if decisions is choices[-1]:
+                raise
+            continue
+        if decisions is not None:
+            _replanned(parts, decisions)
+        break
+    return entries | {"header": parts.store.header}
+
+
+def _replanned(parts: Parts, decisions: Decisions) -> Parts:
+    assert parts.builder is not None
+    parts.builder.replan(decisions)
+    return parts
+
+
+def _check_header(stored: Header, own: Header) -> None:
+    for key in ("kind", "target"):
+        if getattr(stored, key) != getattr(own, key):
+            raise Mismatch(
+                f"The checkpoint's {key} is {getattr(stored, key)}, and the model's is "
+                f"{getattr(own, key)}"
             )
+    for key in ("number_format", "config"):
+        if getattr(stored, key) != getattr(own, key):
+            raise Mismatch(f"The checkpoint was made with another {key.replace('_', ' ')}")
+
+
+def _check_entries(parts: Parts, entries: Entries, ours: str) -> None:
+    saved, buffers = parts.store.state_dict(keep_vars=True), dict(parts.store.named_buffers())
+    own = {key: value for key, value in saved.items() if not key.endswith(".offsets")}
+    own |= {key: buffers[key] for key in entries if key.endswith(".offsets") and key in buffers}
+    del own["header"]
+    _check_fit({ours + k: v for k, v in own.items()}, {ours + k: v for k, v in entries.items()})
+    if unknown := entries.keys() - own.keys() - {"header"}:
+        raise Mismatch(f"The checkpoint has the unknown {ours}{min(unknown)}")
+
+
+def _check_fit(own: dict[str, Any], state: dict[str, Any], needs_all: bool = True) -> None:
+    if needs_all and (missing := own.keys() - state.keys()):
+        raise Mismatch(f"The checkpoint lacks {min(missing)}")
     for key, value in own.items():
         stored = state.get(key)
-        if stored is None and theirs:
-            raise CheckpointError(f"The checkpoint lacks {key}. {_ADVICE}")
-        is_comparable = isinstance(stored, Tensor) and isinstance(value, Tensor)
-        if is_comparable and stored.shape != value.shape and not key.endswith(".offsets"):  # type: ignore[union-attr]
-            raise CheckpointError(
-                f"{key} has the shape {tuple(stored.shape)} in the checkpoint, and "  # type: ignore[union-attr]
-                f"{tuple(value.shape)} in the model. {_ADVICE}"
+        if isinstance(stored, Tensor) and isinstance(value, Tensor) and stored.shape != value.shape:
+            raise Mismatch(
+                f"{key} has the shape {tuple(stored.shape)} in the checkpoint, and "
+                f"{tuple(value.shape)} in the model"
             )
-
-
-def _check_header(stored: dict[str, Any], own: dict[str, Any]) -> None:
-    header.check_version(stored.get("format"), "The checkpoint")
-    for key in ("kind", "target"):
-        if stored.get(key) != own[key]:
-            raise CheckpointError(
-                f"The checkpoint's {key} is {stored.get(key)}, and the model's is {own[key]}. "
-                f"{_ADVICE}"
-            )
-    for key in ("number format", "config"):
-        if stored.get(key) != own[key]:
-            raise CheckpointError(f"The checkpoint was made with another {key}. {_ADVICE}")

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,16 +10,26 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fxquant.ir.op import WEIGHTED
 from fxquant.ir.value_type import ValueType
+from fxquant.layers.integer import IntegerLayer
+from fxquant.layers.weighted import Layer
 from fxquant.normalize.calls import WeightedCall, weighted_call
 from fxquant.prepared import attention, recomputation
 from fxquant.prepared.store import Store
-from fxquant.prepared.weights import Weight
-from fxquant.spec.formats import Layout
+from fxquant.prepared.weights import Weight, WeightIndex
+from fxquant.spec.layout import Layout
+from fxquant.spec.targets import Target
+from fxquant.stored import Stored
 from fxquant.trace.type_inference import result_type
+from fxquant.util.copying import Owned
+from fxquant.util.torch_private import (
+    RNN_HOUSEKEEPING,
+    child_table,
+)
 
 WEIGHT_TAG = "_fxquant_weight"  # on a dequantized weight: the parameter's path
-_NOT_A_USE = ("new_", "_cudnn_rnn_flatten_weight", "_use_cudnn_rnn", "detach", "requires_grad")
+_NOT_A_USE = ("new_", *RNN_HOUSEKEEPING, "detach", "requires_grad")
 
 
 class _Thread(threading.local):
@@ -29,28 +39,33 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-@contextlib.contextmanager
-def intercepting(store: Store, weights: list[Weight]) -> Iterator[None]:
-    """``weights`` are those inside the module whose forward is about to run."""
-    if not store.is_converted and not all(_known(store, w.tensor()) for w in weights):
-        store.weights_by_id = {id(w.tensor()): w for w in reversed(store.weights.values())}
-    outer = _thread.mode
-    if outer is not None and outer.store is store:
-        with outer.switched(True):
-            yield
-        return
-    _thread.mode = _Interceptor(store)
-    try:
-        with _thread.mode, recomputation.wrapped(intercepting(store, weights)):
-            yield
-    finally:
-        _thread.mode = outer
+class Interception(Owned, Stored):
+    """What it takes to quantize one model's weights while its Python code runs."""
 
+    def __init__(self, store: Store, weights: WeightIndex, target: Target) -> None:
+        self.store, self.weights = store, weights
+        supports = {kind: target.support(kind, {}) for kind in sorted(WEIGHTED - {"embedding"})}
+        # The weighted ops that run in integers, and whether each may give a float result.
+        self.integer_kinds = {
+            kind: each.float_output for kind, each in supports.items() if each.support == "integer"
+        }
 
-def _known(store: Store, value: Any) -> Weight | None:
-    """Copying or sharding a model replaces its parameters, and an id may be used again."""
-    weight = store.weights_by_id.get(id(value))
-    return weight if weight is not None and weight.tensor() is value else None
+    @contextlib.contextmanager
+    def active(self, inside: list[Weight]) -> Iterator[None]:
+        """``inside`` are the weights of the module whose forward is about to run."""
+        if not self.store.is_converted:
+            self.weights.refresh(inside)
+        outer = _thread.mode
+        if outer is not None and outer.store is self.store:
+            with outer.switched(True):
+                yield
+            return
+        _thread.mode = _Interceptor(self)
+        try:
+            with _thread.mode, recomputation.wrapped(self.active(inside)):
+                yield
+        finally:
+            _thread.mode = outer
 
 
 def run_unintercepted(function: Callable[..., Any], *args: Any) -> Any:
@@ -62,27 +77,25 @@ def run_unintercepted(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
 
 
-class PythonCall(nn.Module):
+class PythonCall(Stored, nn.Module):
     """Calls a function that a graph keeps whole."""
 
-    function: Callable[..., Any]
-
-    def __init__(self, store: Store, function: Callable[..., Any]) -> None:
+    def __init__(self, interception: Interception, function: Callable[..., Any]) -> None:
         super().__init__()
-        vars(self).update(store=store, function=function)
+        self.interception, self.function = interception, function
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        store: Store = vars(self)["store"]
-        if not store.switches.is_active:
+        if not self.interception.store.is_active:
             return self.function(*args, **kwargs)
-        with intercepting(store, list(store.weights.values())):
+        with self.interception.active(self.interception.weights.all()):
             return self.function(*args, **kwargs)
 
 
 class _Interceptor(TorchFunctionMode):
-    def __init__(self, store: Store) -> None:
+    def __init__(self, interception: Interception) -> None:
         super().__init__()
-        self.store, self.is_on = store, True
+        self.store, self.weights = interception.store, interception.weights
+        self.integer_kinds, self.is_on = interception.integer_kinds, True
         self.transposes: dict[int, tuple[Tensor, Tensor]] = {}  # by id: (view, weight)
 
     @contextlib.contextmanager
@@ -111,16 +124,14 @@ class _Interceptor(TorchFunctionMode):
             args = self._substituted(args)
         return func(*args, **kwargs)
 
-    def _find(self, value: Any) -> Weight | None:
+    def _find(self, value: object) -> Weight | None:
         if self.store.is_converted:
-            return self.store.weights.get(getattr(value, WEIGHT_TAG, ""))
-        return _known(self.store, value)
+            return self.weights.by_path.get(getattr(value, WEIGHT_TAG, ""))
+        return self.weights.find(value)
 
-    def _reads_weight(self, values: Any) -> bool:
+    def _reads_weight(self, values: Iterable[object]) -> bool:
         return any(
-            self._reads_weight(value)
-            if type(value) is list
-            else id(value) in self.store.weights_by_id
+            self._reads_weight(value) if type(value) is list else id(value) in self.weights.by_id
             for value in values
         )
 
@@ -131,22 +142,25 @@ class _Interceptor(TorchFunctionMode):
         weight = self._find(value)
         if weight is None or self.store.is_converted or not weight.is_declared:
             return value
-        weight.is_read = True
-        layer = self._layer(weight, weight.layout or weight.default_layout())
-        return layer.fake_weight(value) if self.store.switches.quantizing else value
+        usage = self.store.usage
+        usage.note_read(weight.index)
+        layout = usage.layout(weight.index) or weight.default_layout()
+        return self._layer(weight, layout).fake_weight(value)
 
-    def _layer(self, weight: Weight, layout: Layout) -> Any:
-        store = self.store
-        if store.is_converted:
-            return store.find("direct", weight.name)
-        quantizer = store.provide_weight_quantizer(
+    def _layer(self, weight: Weight, layout: Layout) -> Layer:
+        quantizer = self.store.provide_weight_quantizer(
             weight.name, weight.format, weight.shape, layout.groups
         )
-        attribute = store.provide_layer(layout, quantizer)
-        return store._modules[attribute]
+        attribute = self.store.provide_layer(layout, quantizer)
+        return child_table(self.store)[attribute]
 
     def _project(
-        self, x: Tensor, weight: Tensor, bias: Any, part: int = 0, outputs: Any = None
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        part: int = 0,
+        outputs: slice | None = None,
     ) -> Tensor:
         y = self._weighted(WeightedCall("linear", x, weight, bias), part, outputs)
         if y is None and outputs is not None:
@@ -164,27 +178,25 @@ class _Interceptor(TorchFunctionMode):
         if weight is None or (call.kind == "linear" and tensor.dim() != 2):
             return None
         layout, store = Layout(call.kind, call.groups, transposed), self.store
-        if not store.is_converted:
-            weight.layout, weight.is_read = weight.layout or layout, True
-        layer = self._layer(weight, layout)
-        if layer is None or weight.layout != layout:
-            return None
-        runs_in_integers = layout.kind in store.integer_kinds
-        before = (
-            store.find("quantize", f"{weight.name}.input{part or ''}") if runs_in_integers else None
-        )
-        x = call.input if before is None else before(call.input)
+        layer: Layer | IntegerLayer | None = None
         if store.is_converted:
-            y = layer(x, call.bias, before, outputs, **call.options)
-        else:
-            y = layer(x, tensor, call.bias, grid=before, outputs=outputs, **call.options)
-        if before is None or store.integer_kinds[layout.kind]:
+            layer = store.direct_layer(weight.name)
+        elif store.usage.note_layout(weight.index, layout) == layout:
+            layer = self._layer(weight, layout)
+        if layer is None or layer.layout != layout:
+            return None
+        is_integer = layout.kind in self.integer_kinds
+        before = store.quantizer(f"{weight.name}.input{part or ''}") if is_integer else None
+        x = call.input if before is None else before(call.input)
+        operands = (x, call.bias) if store.is_converted else (x, tensor, call.bias)
+        y = layer(*operands, input_quantizer=before, outputs=outputs, **call.options)
+        if before is None or self.integer_kinds[layout.kind]:
             return y
-        after = store.find("quantize", f"{weight.name}.output")
+        after = store.quantizer(f"{weight.name}.output")
         return y if after is None else after(y, escapes=True)
 
 
-def _is_use(func: Any, name: str, args: tuple[Any, ...]) -> bool:
+def _is_use(func: object, name: str, args: tuple[object, ...]) -> bool:
     """Whether a function computes with its arguments' values, as opposed to asking or writing."""
     if name.startswith(_NOT_A_USE) or name.endswith("_like") or name in ("data", "grad"):
         return False

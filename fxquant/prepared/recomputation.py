@@ -6,14 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils import checkpoint
 
-_GENERATOR = "_checkpoint_without_reentrant_generator"
-# Torch has no hook for this. Each of these is looked up on use, and takes the function first.
-_ENTRIES = (
-    (checkpoint, f"{_GENERATOR}_impl" if hasattr(checkpoint, f"{_GENERATOR}_impl") else _GENERATOR),
-    (checkpoint.CheckpointFunction, "apply"),
-)
+from fxquant.util.torch_private import checkpoint_entries
+
 _patching = threading.Lock()
 
 
@@ -37,7 +32,7 @@ def wrapped(decorator: Callable[[Any], Any]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.callback(_patching.release)
-        for owner, name in _ENTRIES:
+        for owner, name in checkpoint_entries():  # torch has no hook for this
             stack.callback(setattr, owner, name, original := getattr(owner, name))
             setattr(owner, name, around(original))
         yield

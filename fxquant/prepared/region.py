@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Protocol
@@ -10,21 +11,24 @@ from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning
 from fxquant.ir.guards import Guards
-from fxquant.plan.data import Row
-from fxquant.prepared import training_step
-from fxquant.prepared.interception import intercepting, run_unintercepted
+from fxquant.ir.reasons import Refusal
+from fxquant.ir.rows import Row
+from fxquant.plan.records import Decisions, Operation
+from fxquant.prepared.interception import Interception, run_unintercepted
 from fxquant.prepared.program import Program
-from fxquant.prepared.store import Store
+from fxquant.prepared.training_step import TrainingStep
+from fxquant.prepared.usage import Run
 from fxquant.prepared.weights import Weight
-from fxquant.trace.recorder import Refusal
+from fxquant.stored import Stored
 from fxquant.trace.signature import Signature
 from fxquant.util.copying import Attachment, Owned
-
-EXTRA_ARGUMENTS = Refusal("takes its arguments through *args or **kwargs")
+from fxquant.util.torch_private import (
+    child_table,
+)
 
 
 @dataclass(eq=False)
-class Variant(Owned):
+class Variant(Owned, Stored):
     """A graph, or the reason why there is none, for the calls that fit its guards."""
 
     guards: Guards
@@ -32,33 +36,47 @@ class Variant(Owned):
     refusal: Refusal | None = None
     rows: list[Row] = field(default_factory=list)
     quantizers: list[str] = field(default_factory=list)
+    operations: list[Operation] = field(default_factory=list)  # of its rows
 
 
 class Builder(Protocol):
+    """What a prepared model asks of the compiler that made it."""
+
     def build_for_call(self, region: "Region", arguments: dict[str, Any]) -> Variant: ...
     def build_usual(self, region: "Region") -> None: ...
+    def decisions(self) -> Decisions: ...
+    def replan(self, decisions: Decisions) -> None: ...
 
 
-class Region(Attachment):
+class Region(Attachment, Stored):
     """Every module that holds weights has one, since Python code may call any of them."""
 
     __name__ = "forward"
 
-    def __init__(self, module: nn.Module, path: str, store: Store, builder: Builder | None) -> None:
-        self.module, self.path, self.store, self.builder = module, path, store, builder
+    def __init__(
+        self,
+        module: nn.Module,
+        path: str,
+        index: int,
+        interception: Interception,
+        step: TrainingStep,
+        builder: Builder | None,
+    ) -> None:
+        self.module, self.path, self.index = module, path, index
+        self.interception, self.step, self.builder = interception, step, builder
         self.own_forward = vars(module).get("forward")  # if the user has patched the instance
         self.variants: list[Variant] = []
         self.refusal: Refusal | None = None  # why it is always Python
-        self.ran_graph = self.ran_python = False  # while quantization was on
-        self.was_built = False  # it had graphs, which conversion has dropped
         self._signature: Signature | None = None
         self._weights: list[Weight] | None = None
 
-    @property
-    def has_run(self) -> bool:
-        return self.ran_graph or self.ran_python
+    def _to_data(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
-    def detached(self) -> Any:
+    def _from_data(self, data: dict[str, Any]) -> None:
+        vars(self).update(data, _signature=None, _weights=None)
+
+    def detached(self) -> Callable[..., Any]:
         return self.own_forward or type(self.module).forward.__get__(self.module)
 
     @property
@@ -78,8 +96,7 @@ class Region(Attachment):
     @property
     def weights(self) -> list[Weight]:
         if self._weights is None:
-            prefix = f"{self.path}." if self.path else ""
-            self._weights = [w for path, w in self.store.weights.items() if path.startswith(prefix)]
+            self._weights = self.interception.weights.under(self.path)
         return self._weights
 
     def usual_variant(self) -> Variant | None:
@@ -94,26 +111,29 @@ class Region(Attachment):
             self.builder.build_usual(self)
         return next(filter(is_usual, self.variants), None)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A training framework may go past the root, straight to its children.
-        if "." in self.path or not (self.store.training and self.store.switches.is_active):
+        if "." in self.path or not self.interception.store.training:
             return self._run(args, kwargs)
-        return training_step.run(self.store, self._run, args, kwargs)
+        return self.step.run(self._run, args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = None if self.refusal else self.signature.bind(args, kwargs)
         variant = None if arguments is None else self._variant_for(arguments)
-        is_active = self.store.switches.is_active
+        store = self.interception.store
+        is_active = store.is_active
+        is_noted = is_active and not store.is_converted
         if variant is not None and variant.program is not None and arguments is not None:
             values = [arguments[name] for name in self.signature.names]
             # An empty batch, such as a detector's when it finds nothing, shows a quantizer nothing.
-            if is_active and not any(isinstance(v, Tensor) and not v.numel() for v in values[:1]):
-                self.ran_graph = True
+            if is_noted and not any(isinstance(v, Tensor) and not v.numel() for v in values[:1]):
+                store.usage.note_run(self.index, Run.AS_GRAPH)
             return run_unintercepted(variant.program.run, self.module, *values)
         if not is_active:
             return self.detached()(*args, **kwargs)
-        self.ran_python = True
-        with intercepting(self.store, self.weights):
+        if is_noted:
+            store.usage.note_run(self.index, Run.AS_PYTHON)
+        with self.interception.active(self.weights):
             return self.detached()(*args, **kwargs)
 
     def _variant_for(self, arguments: dict[str, Any]) -> Variant | None:
@@ -122,7 +142,7 @@ class Region(Attachment):
                 return variant
         if self.builder is not None:
             return self.builder.build_for_call(self, arguments)
-        if not self.module._modules:
+        if not child_table(self.module):
             warnings.warn(
                 f"{self.path or 'The model'} runs with float activations: it was not calibrated "
                 "for this kind of call. Include such calls in calibration, and convert again.",

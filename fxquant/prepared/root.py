@@ -8,34 +8,30 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import ModelError
 from fxquant.prepared import checkpoints, toggles
+from fxquant.prepared.parts import PARTS, Parts, own_parts, parts_of
 from fxquant.prepared.program import Program
-from fxquant.prepared.store import STORE, Store
+from fxquant.prepared.store import STORE
 from fxquant.trace import primitives
 from fxquant.util.subclassing import Mixin, extend
+from fxquant.util.torch_private import (
+    CODE_ATTRIBUTE,
+    GRAPH_ATTRIBUTE,
+    ReplicatesAsModule,
+    child_table,
+    convert_tensors,
+    root_events,
+)
 
 
-def store_of(model: Any, caller: str) -> Store:
-    """The store of a prepared model, also inside a wrapper such as DDP or ``torch.compile``."""
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    store = next((m._modules[STORE] for m in modules if isinstance(m, Root)), None)
-    if not isinstance(store, Store):
-        raise ModelError(
-            f"{caller}() needs a prepared model, but got a {type(model).__name__} that is not one. "
-            "Pass it what fxquant.auto_prepare(model) returns."
-        )
-    return store
+def make_root(parts: Parts) -> None:
+    model = parts.root
+    extend(model, SequentialRoot if isinstance(model, nn.Sequential) else Root)
+    child_table(model)[STORE] = parts.store
+    # Graphs read the store for each op, and a plain attribute is found several times as fast.
+    vars(model).update({STORE: parts.store, PARTS: parts})
 
 
-def root_of(store: Store) -> Any:
-    return store.regions[""].module
-
-
-def make_root(model: nn.Module, store: Store) -> None:
-    extend(model, SequentialRoot if isinstance(model, nn.Sequential) else Root, _GraphView)
-    model._modules[STORE] = store
-
-
-class _GraphView(fx.GraphModule):
+class _GraphView(ReplicatesAsModule, fx.GraphModule):
     """Comes after the user's class, so their own names win."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -45,9 +41,9 @@ class _GraphView(fx.GraphModule):
         try:
             return nn.Module.__getattr__(self, name)
         except AttributeError:
-            if name in ("graph", "_graph"):
+            if name in ("graph", GRAPH_ATTRIBUTE):
                 return _current_program(self).graph
-            if name in ("code", "_code"):
+            if name in ("code", CODE_ATTRIBUTE):
                 return _current_program(self).code
             if name == "meta":
                 return vars(self).setdefault(name, {})
@@ -67,7 +63,7 @@ class _GraphView(fx.GraphModule):
     def print_readable(self, print_output: bool = True, *args: Any, **kwargs: Any) -> str:
         """The code of each graph that the model runs in its present mode."""
         parts = []
-        for path, region in store_of(self, "print_readable").regions.items():
+        for path, region in parts_of(self, "print_readable").regions.items():
             if variant := next((v for v in region.variants if v.guards.fit_model()), None):
                 code = variant.program.code.strip() if variant.program else "# stays Python"
                 parts.append(f"# {path or type(self).__name__}\n{code}")
@@ -86,11 +82,9 @@ class _GraphView(fx.GraphModule):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         nn.Module.__init__(self)
 
-    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
-
 
 def _current_program(root: nn.Module) -> Program:
-    region = store_of(root, "graph").regions[""]
+    region = parts_of(root, "graph").regions[""]
     variant = region.usual_variant()
     if variant is not None and variant.program is not None:
         return variant.program
@@ -101,52 +95,56 @@ def _current_program(root: nn.Module) -> Program:
     return Program(graph)
 
 
-class Root(Mixin):
+def _move_store(root: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    if (parts := own_parts(root)) is not None:
+        convert_tensors(parts.store, convert)
+
+
+def _admit(root: nn.Module, state: dict[str, Any], prefix: str) -> None:
+    checkpoints.admit(parts_of(root, "load_state_dict"), state, prefix)
+
+
+class Root(root_events(_move_store, _admit), Mixin):  # type: ignore[misc]
     """The store is a registered submodule, but code that walks the children does not meet it."""
 
-    _modules: dict[str, Any]
+    _fxquant_after = (_GraphView,)
 
-    def named_children(self) -> Iterator[tuple[str, nn.Module]]:
-        children = nn.Module.named_children(self)  # type: ignore[arg-type]
-        return ((name, child) for name, child in children if name != STORE)
+    def named_children(self: Any) -> Iterator[tuple[str, nn.Module]]:
+        return ((name, child) for name, child in nn.Module.named_children(self) if name != STORE)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
-        self._modules[STORE]._apply(fn)
-        return super()._apply(fn, *args, **kwargs)  # type: ignore[misc]
+    def apply(self: Any, fn: Callable[[nn.Module], None]) -> nn.Module:
+        child_table(self)[STORE].apply(fn)
+        if (ours := toggles.for_torch_ao(fn)) is not None:
+            ours(self)
+        return super().apply(fn)
 
-    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        self._modules[STORE].apply(toggles.in_our_terms(fn))
-        return super().apply(fn)  # type: ignore[misc]
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        checkpoints.admit(self, state, prefix)  # type: ignore[arg-type]
-        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[misc]
-
-    def train(self, mode: bool = True) -> Self:
-        store = self._modules[STORE]
-        if store is not None and store.is_converted and mode:
+    def train(self: Any, mode: bool = True) -> nn.Module:
+        parts = own_parts(self)  # a bare copy has none
+        if parts is not None and parts.store.is_converted and mode:
             raise ModelError(
                 "A converted model cannot train. Train the prepared one, and convert again."
             )
-        super().train(mode)  # type: ignore[misc]
-        if store is not None:  # a bare copy has none
-            store.train(mode)
-            if store.switches.norms_frozen:
-                store.set_norm_modes()
+        super().train(mode)
+        if parts is not None:
+            parts.store.train(mode)
+            if mode:
+                parts.norm_modes.follow_switch()
+            if parts.norm_modes.applied:
+                parts.norm_modes.apply(True)
         return self
 
 
 class SequentialRoot(Root):
     def _layers(self) -> nn.Sequential:
         return nn.Sequential(
-            OrderedDict(item for item in self._modules.items() if item[0] != STORE)
+            OrderedDict(item for item in child_table(self).items() if item[0] != STORE)
         )
 
     def __len__(self) -> int:
-        return len(self._modules) - 1
+        return len(child_table(self)) - 1
 
     def __iter__(self) -> Iterator[nn.Module]:
-        return (layer for name, layer in self._modules.items() if name != STORE)
+        return (layer for name, layer in child_table(self).items() if name != STORE)
 
     def __getitem__(self, index: int | slice) -> nn.Module:
         return self._layers()[index] if isinstance(index, slice) else list(self)[index]

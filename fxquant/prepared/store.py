@@ -1,116 +1,140 @@
-"""The one submodule that fxquant adds to a model. It holds every module and all state of ours."""
+"""The one submodule that fxquant adds to a model. It holds every module and tensor of ours."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from fxquant.ir.op import WEIGHTED
+from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.layers.quantizer import Quantizer
+from fxquant.layers.state import State
 from fxquant.layers.switches import Switches
-from fxquant.layers.weight_quantizer import WeightQuantizer
+from fxquant.layers.weight_quantizer import HEAD, REFINED, WeightQuantizer
 from fxquant.layers.weighted import Layer
-from fxquant.prepared import header
-from fxquant.spec.config import Config
-from fxquant.spec.formats import ActivationFormat, Layout, WeightFormat
-from fxquant.spec.targets import Target
+from fxquant.prepared.usage import Usage
+from fxquant.spec.formats import ActivationFormat, WeightFormat
+from fxquant.spec.layout import Layout
 from fxquant.util.copying import Attachment
-
-if TYPE_CHECKING:
-    from fxquant.prepared.region import Region
-    from fxquant.prepared.weights import Weight
+from fxquant.util.torch_private import child_table
 
 STORE = "fxquant"
+# The roles of the modules that are looked up. A state_dict's keys start with them.
+QUANTIZE, WEIGHTS, INTEGER, DIRECT = "quantize", "weights", "integer", "direct"
+Slot = tuple[Hashable, ...]  # a role, a call site's name, and whatever else tells modules apart
 M = TypeVar("M", bound=nn.Module)
 
 
-class Store(nn.Module, Attachment):
-    def __init__(self, target: Target, config: Config) -> None:
+class Store(State, Attachment):
+    """Graphs call its children, which it builds on first use."""
+
+    header: Tensor  # says what a state_dict of this model is; it is not state, and never changes
+    switches: Switches  # a converted model has neither this nor `usage`
+    usage: Usage
+
+    def __init__(self) -> None:
         super().__init__()
-        self.format_version, self.target, self.config = header.FORMAT_VERSION, target, config
-        supports = {kind: target.support(kind, {}) for kind in WEIGHTED - {"embedding"}}
-        # The weighted ops that run in integers, and whether each may give a float result.
-        self.integer_kinds = {
-            k: s.float_output for k, s in supports.items() if s.support == "integer"
-        }
-        self.recipe: dict[str, Any] = {}  # what it takes to prepare and convert the model again
-        self.switches = Switches()
-        self.regions: dict[str, Region] = {}
-        self.weights: dict[str, Weight] = {}  # by parameter path
-        self.weights_by_id: dict[int, Weight] = {}
-        self.attributes: dict[tuple[Any, ...], str] = {}
-        self.is_stepping = False
-        self.optimizer_watch: Any = None
+        self.slots: dict[Slot, str] = {}  # each child's attribute
         self.is_open = True  # it may still gain state_dict keys
         self.is_converted = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        header.check_version(state["format_version"], "The pickled model")
-        super().__setstate__(state)
+        self.header_bytes = b""
+        self.retired: dict[Slot, nn.Module] = {}
+        self.register_buffer("header", torch.zeros(0))
+        self.switches = Switches()
 
     def forward(self, x: Any) -> Any:
         """For a model that calls all its children in turn."""
         return x
 
-    def provide(self, role: str, name: str, build: Callable[[], nn.Module], *key: Any) -> str:
-        """The attribute of the module that has this role at a call site, built on first use."""
-        if (role, name, *key) not in self.attributes:
-            stem = attribute = re.sub(r"\W", "_", f"{role}_{name}" if name else role)
-            while attribute in self._modules:
-                stem = attribute = stem + "_"
-            self.attributes[role, name, *key] = attribute
-            self._modules[attribute] = build().train(self.training)
-        return self.attributes[role, name, *key]
+    @property
+    def is_active(self) -> bool:
+        """False if the model is known to do nothing but compute in float."""
+        return self.is_converted or self.switches.is_active
+
+    def provide(self, role: str, name: str, build: Callable[[], nn.Module], *key: Hashable) -> str:
+        """The attribute of the module that has this role at a call site."""
+        if (role, name, *key) not in self.slots:
+            attribute = re.sub(r"\W", "_", f"{role}_{name}" if name else role)
+            while attribute in child_table(self):
+                attribute += "_"
+            child_table(self)[attribute] = build().train(self.training)
+            self.slots[role, name, *key] = attribute
+        return self.slots[role, name, *key]
 
     def provide_quantizer(self, name: str, number_format: ActivationFormat) -> str:
-        return self.provide("quantize", name, lambda: Quantizer(name, number_format, self.switches))
+        def build() -> Quantizer:
+            earlier = self.retired.get((QUANTIZE, name))
+            if isinstance(earlier, Quantizer) and earlier.format == number_format:
+                earlier.smoothing = None
+                return earlier
+            return Quantizer(name, number_format, self.switches)
+
+        return self.provide(QUANTIZE, name, build)
 
     def provide_weight_quantizer(
         self, name: str, number_format: WeightFormat, shape: Sequence[int], groups: int
     ) -> WeightQuantizer:
-        rows = max(shape[0], shape[1] * groups)  # whichever axis an op takes for its output
-
         def build() -> WeightQuantizer:
-            quantizer = WeightQuantizer(name, number_format, rows)
-            return quantizer if self.is_open else quantizer.without_state()
+            new = WeightQuantizer(name, number_format, shape, groups)
+            earlier = self.retired.get((WEIGHTS, name))
+            is_same = isinstance(earlier, WeightQuantizer) and (
+                (earlier.format, earlier.shape, earlier.rows) == (new.format, new.shape, new.rows)
+            )
+            if is_same:
+                return earlier  # type: ignore[return-value]
+            return new if self.is_open else new.without_keys().to(self.header.device)
 
-        return self._modules[self.provide("weights", name, build)]  # type: ignore[return-value]
+        return child_table(self)[self.provide(WEIGHTS, name, build)]
 
     def provide_layer(self, layout: Layout, quantizer: WeightQuantizer) -> str:
         return self.provide(
             layout.kind, quantizer.name, lambda: Layer(layout, quantizer, self.switches), layout
         )
 
-    def find(self, role: str, name: str, *key: Any) -> Any:
-        return self._modules.get(self.attributes.get((role, name, *key), ""))
+    def quantizer(self, name: str) -> Quantizer | FixedQuantizer | None:
+        return self._find(QUANTIZE, name)
+
+    def weight_quantizer(self, name: str) -> WeightQuantizer:
+        return child_table(self)[self.slots[WEIGHTS, name]]
+
+    def direct_layer(self, name: str) -> IntegerLayer | None:
+        """The converted form of a weight that Python code uses."""
+        return self._find(DIRECT, name)
+
+    def _find(self, role: str, name: str) -> Any:
+        return child_table(self).get(self.slots.get((role, name), ""))
 
     def all_of(self, cls: type[M]) -> Iterator[M]:
-        return (module for module in self._modules.values() if isinstance(module, cls))
+        return (module for module in child_table(self).values() if isinstance(module, cls))
 
-    def set_norm_modes(self) -> None:
-        for norm in self.regions[""].module.modules():
-            if isinstance(norm, nn.modules.batchnorm._BatchNorm):
-                norm.training = self.training and not self.switches.norms_frozen
+    def reopen(self) -> None:
+        """Empty it for a new plan. The quantizers which that has too come back as they are."""
+        self.retired = {slot: child_table(self).pop(name) for slot, name in self.slots.items()}
+        self.slots, self.is_open = {}, True
 
-    def header(self) -> dict[str, Any]:
-        return header.describe(self.target, self.config, self.is_converted)
+    def close(self, header: bytes) -> None:
+        self.retired, self.is_open, self.header_bytes = {}, False, header
+        self.header = self._header_tensor()
 
-    def get_extra_state(self) -> Tensor:
-        """The switches, and what runs have shown of Python forwards. A tensor suits any format."""
-        switches = self.switches
-        flags = [switches.quantizing, switches.observing, switches.norms_frozen]
-        runs = [region.ran_graph + 2 * region.ran_python for region in self.regions.values()]
-        uses = [code for weight in self.weights.values() for code in weight.use_codes()]
-        return header.pack(self.header(), [*flags, *runs, *uses])
+    def _header_tensor(self) -> Tensor:
+        """One byte in each float, which a mean or a cast to half precision keeps."""
+        return torch.tensor(list(self.header_bytes), dtype=torch.float32, device=self.header.device)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        values = iter(header.unpack(state)[1])
-        for name in ("quantizing", "observing", "norms_frozen"):
-            setattr(self.switches, name, bool(next(values)))
-        if self.switches.norms_frozen:
-            self.set_norm_modes()
-        for region in self.regions.values():
-            region.ran_python, region.ran_graph = map(bool, divmod(next(values), 2))
-        for weight in self.weights.values():
-            weight.read_use_codes(values)
+    def after_save(self, state: dict[str, Any], prefix: str) -> None:
+        # A long moving average of equal numbers drifts, so the buffer is not to be trusted.
+        state[f"{prefix}header"] = self._header_tensor()
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """It leaves out the offsets of weights that have not been refined."""
+        state = super().state_dict(*args, **kwargs)
+        prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
+        names = [name for slot, name in self.slots.items() if slot[0] == WEIGHTS]
+        quantizers = {n: child_table(self)[n] for n in names if n in child_table(self)}
+        if quantizers:
+            marks = torch.stack([q.fitted[REFINED:HEAD] for q in quantizers.values()]).any(1)
+            are_refined = [False] * len(marks) if marks.is_meta else marks.tolist()  # one wait
+            for name, is_refined in zip(quantizers, are_refined, strict=True):
+                if not is_refined:
+                    state.pop(f"{prefix}{name}.offsets", None)
+        return state

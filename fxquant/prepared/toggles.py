@@ -4,59 +4,84 @@ from collections.abc import Callable
 
 from torch import nn
 
-from fxquant.prepared.store import Store
+from fxquant.layers.switches import Switch
+from fxquant.prepared.parts import own_parts
+
+Toggle = Callable[[nn.Module], None]
 
 
 def enable_observer(module: nn.Module) -> None:
-    """Let the ranges move in train mode."""
-    _switch(module, "observing", True)
+    """Let the ranges move in train mode.
+
+    Args:
+        module: A prepared model. On any other module it does nothing, and raises nothing.
+
+    Example:
+        >>> import torch, fxquant
+        >>> prepared = fxquant.auto_prepare(torch.nn.Linear(4, 2)).apply(fxquant.enable_observer)
+    """
+    _set(module, Switch.OBSERVING, True)
 
 
 def disable_observer(module: nn.Module) -> None:
-    """Stop moving the ranges."""
-    _switch(module, "observing", False)
+    """Stop moving the ranges.
+
+    Args:
+        module: A prepared model. On any other module it does nothing, and raises nothing.
+
+    Example:
+        >>> import torch, fxquant
+        >>> prepared = fxquant.auto_prepare(torch.nn.Linear(4, 2)).apply(fxquant.disable_observer)
+    """
+    _set(module, Switch.OBSERVING, False)
 
 
 def enable_fake_quant(module: nn.Module) -> None:
-    """Round weights and activations."""
-    _switch(module, "quantizing", True)
+    """Round weights and activations.
+
+    Args:
+        module: A prepared model. On any other module it does nothing, and raises nothing.
+
+    Example:
+        >>> import torch, fxquant
+        >>> prepared = fxquant.auto_prepare(torch.nn.Linear(4, 2)).apply(fxquant.enable_fake_quant)
+    """
+    _set(module, Switch.QUANTIZING, True)
 
 
 def disable_fake_quant(module: nn.Module) -> None:
-    """Compute in float. The ranges go on moving."""
-    _switch(module, "quantizing", False)
+    """Compute in float. The ranges go on moving.
+
+    Args:
+        module: A prepared model. On any other module it does nothing, and raises nothing.
+
+    Example:
+        >>> import torch, fxquant
+        >>> prepared = fxquant.auto_prepare(torch.nn.Linear(4, 2)).apply(fxquant.disable_fake_quant)
+    """
+    _set(module, Switch.QUANTIZING, False)
 
 
-def freeze_batch_norm(module: nn.Module) -> None:
-    _set_norms(module, frozen=True)
+def _set(module: nn.Module, switch: Switch, is_on: bool) -> None:
+    if (parts := own_parts(module)) is None or parts.store.is_converted:
+        return
+    if switch is Switch.NORMS_FROZEN:
+        parts.norm_modes.freeze(is_on)
+    else:
+        parts.store.switches.set(switch, is_on)
 
 
-def _thaw_batch_norm(module: nn.Module) -> None:
-    _set_norms(module, frozen=False)
-
-
-def _switch(module: nn.Module, name: str, value: bool) -> None:
-    if isinstance(module, Store) and not module.is_converted:
-        setattr(module.switches, name, value)
-
-
-def _set_norms(module: nn.Module, frozen: bool) -> None:
-    if isinstance(module, Store):
-        module.switches.norms_frozen = frozen
-        module.set_norm_modes()
-
-
-_TORCH_AO = {
-    **{
-        f.__name__: f
-        for f in (enable_observer, disable_observer, enable_fake_quant, disable_fake_quant)
-    },
-    "freeze_bn_stats": freeze_batch_norm,
-    "update_bn_stats": _thaw_batch_norm,
+_TORCH_AO: dict[str, Toggle] = {
+    "enable_observer": enable_observer,
+    "disable_observer": disable_observer,
+    "enable_fake_quant": enable_fake_quant,
+    "disable_fake_quant": disable_fake_quant,
+    "freeze_bn_stats": lambda module: _set(module, Switch.NORMS_FROZEN, True),
+    "update_bn_stats": lambda module: _set(module, Switch.NORMS_FROZEN, False),
 }
 
 
-def in_our_terms(function: Callable[[nn.Module], None]) -> Callable[[nn.Module], None]:
+def for_torch_ao(function: Toggle) -> Toggle | None:
     """Torch's own toggles look for its own modules, so they would silently do nothing."""
     is_theirs = (getattr(function, "__module__", None) or "").startswith(("torch.ao.", "torchao."))
-    return _TORCH_AO.get(getattr(function, "__name__", ""), function) if is_theirs else function
+    return _TORCH_AO.get(getattr(function, "__name__", "")) if is_theirs else None

@@ -1,54 +1,43 @@
 """What happens once for each forward of a prepared model in training."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxquant.errors import FallbackWarning
+from fxquant.layers.state import is_on_host
+from fxquant.layers.switches import Switch
 from fxquant.prepared import distributed
+from fxquant.prepared.norm_modes import NormModes
 from fxquant.prepared.store import Store
+from fxquant.prepared.weights import WeightIndex
+from fxquant.stored import Stored
 from fxquant.util.copying import Owned
+from fxquant.util.torch_private import hidden_from_compiler, is_in_backward
 
 _UPDATES_TO_WAIT = 3
 
 
-def run(store: Store, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    if store.is_stepping or not (store.optimizer_watch or distributed.is_running()):
-        return forward(args, kwargs)
-    store.is_stepping = True
-    try:
-        result = forward(args, kwargs)
-    finally:
-        store.is_stepping = False
-    if store.optimizer_watch and store.optimizer_watch.is_settled(store):
-        store.optimizer_watch = None
-    if store.switches.observing and torch._C._current_graph_task_id() == -1:
-        distributed.merge_ranges(store)
-    return result
-
-
-class OptimizerWatch(Owned):
+@dataclass(eq=False)
+class OptimizerWatch(Owned, Stored):
     """Warns if the weights are being trained and the learned ranges are not."""
 
-    def __init__(self) -> None:
-        self.last: list[float] | None = None
-        self.updates = 0
+    weights: WeightIndex
+    last: list[float] | None = None
+    updates: int = 0
 
-    @torch._disable_dynamo
+    @hidden_from_compiler
     def is_settled(self, store: Store) -> bool:
-        ours = list(store.parameters())
-        theirs = [w.tensor() for w in store.weights.values()]
-        now = [
-            _checksum(ours),
-            _checksum([t for t in theirs if t is not None and t.requires_grad][-2:]),
-        ]
+        tensors = (weight.tensor() for weight in self.weights.all())
+        trained = [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
+        now = [_checksum(list(store.parameters())), _checksum(trained[-2:])]
         before, self.last = self.last or now, now
         if now[0] != before[0]:
             return True
-        self.updates += now[1] != before[1] and store.switches.quantizing
+        self.updates += now[1] != before[1] and store.switches.is_on(Switch.QUANTIZING)
         if self.updates >= _UPDATES_TO_WAIT:
             warnings.warn(
                 "The weights are being trained, but the learned ranges are in no optimizer. Add "
@@ -60,5 +49,34 @@ class OptimizerWatch(Owned):
         return self.updates >= _UPDATES_TO_WAIT
 
 
-def _checksum(tensors: list[Any] | list[Tensor]) -> float:
+@dataclass(eq=False)
+class TrainingStep(Owned, Stored):
+    store: Store
+    norm_modes: NormModes
+    optimizer_watch: OptimizerWatch | None = None
+    is_running: bool = False
+
+    def run(
+        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self.is_running:
+            return forward(args, kwargs)
+        switches = self.store.switches
+        if is_on_host(switches.values):  # elsewhere it follows at the next train() or load
+            self.norm_modes.follow_switch()
+        if not ((self.optimizer_watch or distributed.is_running()) and switches.is_active):
+            return forward(args, kwargs)
+        self.is_running = True
+        try:
+            result = forward(args, kwargs)
+        finally:
+            self.is_running = False
+        if self.optimizer_watch and self.optimizer_watch.is_settled(self.store):
+            self.optimizer_watch = None
+        if switches.read()[1] is not False and not is_in_backward():
+            distributed.merge_ranges(self.store)
+        return result
+
+
+def _checksum(tensors: Sequence[Tensor]) -> float:
     return sum(float(tensor.detach().double().abs().sum()) for tensor in tensors)

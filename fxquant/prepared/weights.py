@@ -1,29 +1,28 @@
 """The model's weights, for the Python forwards that use them directly."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fxquant.ir.op import WEIGHTED
 from fxquant.normalize.names import layer_name
-from fxquant.spec.formats import Layout, WeightFormat
+from fxquant.spec.formats import WeightFormat
+from fxquant.spec.layout import Layout
+from fxquant.stored import Stored
 from fxquant.util.copying import Owned
-
-_KINDS = sorted(WEIGHTED)  # checkpoints hold indices into this
+from fxquant.util.torch_private import Convolution, parameter_table
 
 
 @dataclass(eq=False)
-class Weight(Owned):
+class Weight(Owned, Stored):
     path: str
     owner: nn.Module
     format: WeightFormat
     # Known to be a weight, by its name or a rule: so it is quantized whatever op reads it.
     # Any other parameter is quantized only as the weight of a convolution or linear op.
     is_declared: bool
-    is_read: bool = False  # by a Python forward
-    layout: Layout | None = None  # of the op in which that forward used it as the weight
+    index: int = 0  # among the model's weights
 
     @property
     def name(self) -> str:
@@ -34,27 +33,48 @@ class Weight(Owned):
         return self.path.rpartition(".")[2]
 
     def tensor(self) -> Tensor | None:
-        return self.owner._parameters.get(self.attribute)
+        return parameter_table(self.owner).get(self.attribute)
 
     @property
     def shape(self) -> torch.Size:
         return self.owner.get_parameter(self.attribute).shape
 
     def default_layout(self) -> Layout:
-        owner, tensor = self.owner, self.tensor()
-        assert tensor is not None
-        if isinstance(owner, nn.modules.conv._ConvNd):
-            kind = f"conv{'_transpose' * owner.transposed}{tensor.dim() - 2}d"
-            return Layout(kind, owner.groups)
-        return Layout("linear" if tensor.dim() == 2 else f"conv{min(tensor.dim() - 2, 3)}d")
+        owner, rank = self.owner, len(self.shape)
+        if isinstance(owner, Convolution):
+            transpose = "_transpose" if owner.transposed else ""
+            return Layout(f"conv{transpose}{rank - 2}d", owner.groups)
+        return Layout("linear" if rank == 2 else f"conv{min(rank - 2, 3)}d")
 
-    def use_codes(self) -> list[int]:
-        if self.layout is None:
-            return [-1, 0, 0, self.is_read]
-        layout = self.layout
-        return [_KINDS.index(layout.kind), layout.groups, layout.transposed, self.is_read]
 
-    def read_use_codes(self, values: Iterator[int]) -> None:
-        kind, groups, transposed, is_read = (next(values) for _ in range(4))
-        self.layout = None if kind < 0 else Layout(_KINDS[kind], groups, bool(transposed))
-        self.is_read = bool(is_read)
+class WeightIndex(Owned, Stored):
+    """Finds a weight by its parameter's path, or by the tensor itself."""
+
+    def __init__(self) -> None:
+        self.by_path: dict[str, Weight] = {}
+        self.by_id: dict[int, Weight] = {}
+
+    def add(self, weight: Weight) -> None:
+        weight.index, self.by_path[weight.path] = len(self.by_path), weight
+
+    def all(self) -> list[Weight]:
+        return list(self.by_path.values())
+
+    def under(self, path: str) -> list[Weight]:
+        prefix = f"{path}." if path else ""
+        return [weight for weight in self.by_path.values() if weight.path.startswith(prefix)]
+
+    def find(self, value: object) -> Weight | None:
+        weight = self.by_id.get(id(value))
+        return weight if weight is not None and weight.tensor() is value else None
+
+    def refresh(self, needed: list[Weight]) -> None:
+        """Copying or sharding a model replaces its parameters, and an id may be used again."""
+        if not all(self.find(weight.tensor()) for weight in needed):
+            self.by_id = {id(weight.tensor()): weight for weight in reversed(self.all())}
+
+    def _to_data(self) -> dict[str, Any]:
+        return {"by_path": self.by_path}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        self.by_path, self.by_id = data["by_path"], {}

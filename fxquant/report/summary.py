@@ -3,35 +3,18 @@
 from collections import Counter, defaultdict
 from typing import Any
 
-from torch import Tensor
-
-from fxquant.analysis.op_rows import compiler_of
-from fxquant.plan.data import Row
-from fxquant.prepared.root import root_of
-from fxquant.prepared.store import STORE, Store
+from fxquant.analysis.op_rows import PythonForward, compiler_of
+from fxquant.analysis.size import stored_bytes, weight_rows
+from fxquant.ir.rows import Row
+from fxquant.prepared.parts import Parts
 
 
 def summarize(
-    store: Store, rows: list[Row], forwards: list[dict[str, Any]], export_problem: str | None
+    parts: Parts, rows: list[Row], forwards: list[PythonForward], export_problem: str | None
 ) -> dict[str, Any]:
-    compiler, root = compiler_of(store), root_of(store)
-    weights = {
-        row.weight: row for row in sorted(rows, key=lambda r: bool(r.weight_bits)) if row.weight
-    }
+    compiler, root = compiler_of(parts), parts.root
+    weights, (float_bytes, quantized_bytes) = weight_rows(rows), stored_bytes(parts, rows)
     rounded = [row for row in weights.values() if row.weight_bits]
-    state = {
-        id(t): t
-        for k, t in root.state_dict(keep_vars=True).items()
-        if not k.startswith(f"{STORE}.")
-    }
-    float_bytes = sum(t.numel() * t.element_size() for t in state.values() if isinstance(t, Tensor))
-    width = next((p.element_size() for p in root.parameters()), 4)
-    tied = {id(w.tensor()): path for path, w in store.weights.items() if path in weights}
-    saved = sum(
-        row.weight_count * (width - (0.5 if (row.weight_bits or 8) <= 4 else 1))
-        for row in rounded
-        if row.weight in tied.values() or row.weight not in store.weights
-    )
     summary = {
         "model": type(root).__name__,
         "target": compiler.context.target.name,
@@ -53,7 +36,7 @@ def summarize(
         "islands": _islands(rows, measured=compiler.example_run is not None),
         "python_forwards": forwards,
         "float_bytes": float_bytes,
-        "quantized_bytes": int(float_bytes - saved),
+        "quantized_bytes": quantized_bytes,
         "export_problem": export_problem,
         "notes": list(compiler.notes),
     }

@@ -10,7 +10,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fxquant.plan.data import Row
+from fxquant.ir.rows import Row
 from fxquant.util.terminal import plain, table
 
 _STYLES = {"quantized": "green", "passthrough": "cyan", "float": "yellow"}

@@ -1,25 +1,26 @@
 """What the user wants quantized, and how finely."""
 
-import dataclasses
-import fnmatch
 import json
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from torch import nn
 
-from fxquant.errors import ConfigError, suggest
+from fxquant.errors import ConfigError
 from fxquant.spec import settings
+from fxquant.spec.toml_files import read_toml
+from fxquant.stored import Stored
+from fxquant.util import files
 
 Selector = str | type[nn.Module]
-_TYPE_PREFIX = "type:"
+Override = Literal["float"] | dict[str, Any]  # some of the fields of a Precision
+TYPE_PREFIX = "type:"
 
 
 @dataclass(frozen=True)
-class Precision:
+class Precision(Stored):
     """The settings that can differ from layer to layer."""
 
     weight_bits: int = 8
@@ -36,9 +37,32 @@ class Precision:
 
 @dataclass(frozen=True)
 class Config(Precision):
-    """``overrides``, ``keep_float`` and ``keep_python`` select by glob or by module type.
+    """What to quantize, and how finely.
 
-    A selector covers all that is inside the modules it matches. Later overrides win.
+    A selector is a module's path, a glob on such paths, an op's name from the report, or a module
+    type. It covers all that is inside the modules it matches.
+
+    Args:
+        weight_bits: From 1 to 8, as far as the target allows.
+        activation_bits: From 2 to 16, as far as the target allows. None quantizes weights only.
+        bias_bits: From 4 to 32. By default, the target's.
+        per_channel: One weight scale for each output channel, if the target has that.
+        symmetric_weights: By default they are, except in guided training.
+        symmetric_activations: Fix each zero point at the middle code.
+        learn_ranges: Learn the ranges, as in LSQ, in place of a moving average.
+        overrides: From a selector to any of the settings above, or to "float". Later ones win.
+        keep_float: Selectors of layers to leave in float.
+        keep_python: Selectors of modules whose forward is not to be traced.
+        file: Where it was read from, for messages.
+
+    Raises:
+        ConfigError: A value has the wrong type, or an override has an unknown key.
+
+    Example:
+        >>> import torch, fxquant
+        >>> config = fxquant.Config(overrides={torch.nn.Linear: {"weight_bits": 4}})
+        >>> fxquant.inspect(torch.nn.Linear(4, 2), config=config).ops[0].weight_bits
+        4
     """
 
     overrides: Mapping[Any, Any] = field(default_factory=dict)
@@ -58,19 +82,24 @@ class Config(Precision):
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> "Config":
+        """Read a config.
+
+        Args:
+            path: A TOML file whose keys are the arguments of ``Config``.
+
+        Raises:
+            ConfigError: The file is missing, malformed or past the limits in docs/api.md.
+        """
         keys = [name for name in settings.field_names(cls) if name != "file"]
-        try:
-            return cls(
-                **settings.known_keys(settings.read_toml(path), keys, "config"), file=str(path)
-            )
-        except ConfigError as error:
-            raise settings.in_file(path, error) from None
+        data = read_toml(path)
+        with settings.in_file(path):
+            return cls(**settings.known_keys(data, keys, "config"), file=str(path))
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data, from which ``Config(**data)`` makes an equal config. Types go by name."""
 
         def named(selector: Selector) -> str:
-            return selector if isinstance(selector, str) else _TYPE_PREFIX + selector.__name__
+            return selector if isinstance(selector, str) else TYPE_PREFIX + selector.__name__
 
         return {name: getattr(self, name) for name in settings.field_names(Precision)} | {
             "keep_float": [*map(named, self.keep_float)],
@@ -79,7 +108,16 @@ class Config(Precision):
         }
 
     def to_toml(self, path: str | os.PathLike[str]) -> None:
-        def text(value: Any) -> str:
+        """Write a file that ``from_toml`` reads.
+
+        Args:
+            path: The file.
+
+        Raises:
+            OSError: It cannot be written. An earlier one is then as it was.
+        """
+
+        def text(value: object) -> str:
             if isinstance(value, dict):
                 return "{ " + ", ".join(f"{k} = {text(v)}" for k, v in value.items()) + " }"
             return json.dumps("none" if value is None else value, ensure_ascii=False)
@@ -87,78 +125,14 @@ class Config(Precision):
         data = self.to_dict()
         overrides = [f"{text(key)} = {text(value)}" for key, value in data.pop("overrides").items()]
         lines = [*(f"{key} = {text(value)}" for key, value in data.items()), "", "[overrides]"]
-        Path(path).write_text("\n".join([*lines, *overrides, ""]), encoding="utf-8")
+        files.write_text(path, "\n".join([*lines, *overrides, ""]))
 
 
-def _override(selector: Any, value: Any) -> Any:
+def _override(selector: Selector, value: object) -> Override:
     if isinstance(value, str) and settings.spelled(value) == "float":
         return "float"
     where = f"overrides.{getattr(selector, '__name__', selector)}"
     if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
         raise ConfigError(f'{where} is nested. Put a name with dots in quotes: "a.b" = {{...}}.')
     changes = settings.known_keys(value, settings.field_names(Precision), where)
-    try:
-        checked = Precision(**changes)
-    except ConfigError as error:
-        raise ConfigError(where + str(error).removeprefix("config")) from None
-    return {key: getattr(checked, key) for key in changes}
-
-
-class Selection:
-    """A config applied to the layers of one model."""
-
-    def __init__(self, config: Config, model: nn.Module) -> None:
-        self.config = config
-        self._base = Precision(**{n: getattr(config, n) for n in settings.field_names(Precision)})
-        self._rules: list[tuple[Selector, Any]] = [
-            *config.overrides.items(),
-            *((s, "float") for s in config.keep_float),
-        ]
-        self._paths = {path: type(m) for path, m in model.named_modules(remove_duplicate=False)}
-        self._matched = {s: self._modules(s) for s in (*dict(self._rules), *config.keep_python)}
-
-    def _modules(self, selector: Selector) -> set[str]:
-        if isinstance(selector, type):
-            return {path for path, cls in self._paths.items() if issubclass(cls, selector)}
-        if selector.lower().startswith(_TYPE_PREFIX):
-            wanted = selector[len(_TYPE_PREFIX) :].strip().lower().removeprefix("nn.")
-            names = {
-                path: [c.__name__.lower() for c in t.__mro__] for path, t in self._paths.items()
-            }
-            return {path for path in names if wanted in names[path]}
-        exact = {path for path in self._paths if fnmatch.fnmatchcase(path, selector)}
-        return exact or {path for path in self._paths if _fits(path, selector)}
-
-    def precision(self, layer: str, op_name: str = "") -> Precision | None:
-        """The settings for an op of a layer, or None if it is kept in float."""
-        parts = layer.split(".")
-        lineage = {".".join(parts[:length]) for length in range(len(parts) + 1)}
-        result, is_float = self._base, False
-        for selector, changes in self._rules:
-            names_op = not self._matched[selector] and _fits(op_name, selector)
-            if names_op or lineage & self._matched[selector]:
-                is_float = changes == "float"
-                result = result if is_float else dataclasses.replace(result, **changes)
-        return None if is_float else result
-
-    def precisions(self) -> list[Precision]:
-        changes = [change for _, change in self._rules if change != "float"]
-        return [self._base, *(dataclasses.replace(self._base, **change) for change in changes)]
-
-    def python_paths(self) -> set[str]:
-        return {path for selector in self.config.keep_python for path in self._matched[selector]}
-
-    def check_names(self, op_names: Collection[str]) -> None:
-        for selector, modules in self._matched.items():
-            is_rule = selector not in self.config.keep_python
-            if modules or (is_rule and any(_fits(name, selector) for name in op_names)):
-                continue
-            name = _TYPE_PREFIX + selector.__name__ if isinstance(selector, type) else selector
-            types = sorted({_TYPE_PREFIX + cls.__name__ for cls in self._paths.values()})
-            valid = [*filter(None, self._paths), *op_names, *types]
-            where = self.config.file or "config"
-            raise ConfigError(f"{where}: '{name}' matches no layer or op. {suggest(name, valid)}")
-
-
-def _fits(name: str, selector: Selector) -> bool:
-    return isinstance(selector, str) and fnmatch.fnmatchcase(name.lower(), selector.strip().lower())
+    return settings.checked_values(Precision, changes, where)

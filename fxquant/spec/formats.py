@@ -1,135 +1,91 @@
-"""Number formats and weight layouts: the data that plans and layers share."""
+"""The number formats that a config and a target give to activations and weights."""
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-from torch import Tensor
+from typing import Any, Self
 
 from fxquant.spec.config import Precision
+from fxquant.spec.number_format import PER_CHANNEL, PER_TENSOR, IntegerType, NumberFormat
 from fxquant.spec.targets import Target
+from fxquant.stored import Stored
 
 
 @dataclass(frozen=True)
-class ActivationFormat:
-    bits: int = 8
-    signed: bool = False
-    symmetric: bool = False
+class ActivationFormat(Stored):
+    codes: NumberFormat
     fixed_range: tuple[float, float] | None = None
-    power_of_two: bool = False
-    rounding: str = "half_even"
     learned: bool = False
 
     @classmethod
     def of(
         cls, precision: Precision, target: Target, fixed_range: tuple[float, float] | None = None
-    ) -> "ActivationFormat":
-        return cls(
-            precision.activation_bits or 8,
-            target.signed_activations,
+    ) -> Self:
+        dtype = IntegerType(precision.activation_bits or 8, target.signed_activations)
+        codes = NumberFormat(
+            dtype,
+            dtype.limits,
+            PER_TENSOR,
             target.symmetric_activations or precision.symmetric_activations,
-            fixed_range,
             target.power_of_two_scales,
             target.rounding,
-            precision.learn_ranges and fixed_range is None,
         )
-
-    @property
-    def limits(self) -> tuple[int, int]:
-        lowest = -(1 << self.bits - 1) if self.signed else 0
-        return lowest, lowest + (1 << self.bits) - 1
-
-
-@dataclass(frozen=True)
-class WeightFormat:
-    bits: int = 8
-    limit: int = 127
-    depthwise_limit: int = 127
-    per_channel: bool = True
-    symmetric: bool = True
-    power_of_two: bool = False
-    bias_bits: int | None = 32  # None: the bias stays float
-    learned: bool = False
-    has_spare_code: bool = False  # a symmetric grid also uses -limit - 1
+        return cls(codes, fixed_range, precision.learn_ranges and fixed_range is None)
 
     @classmethod
-    def of(cls, precision: Precision, target: Target) -> "WeightFormat":
-        widest = max((1 << precision.weight_bits - 1) - 1, 1)
-        is_symmetric = precision.symmetric_weights is not False or precision.weight_bits == 1
-        has_room = widest < min(target.weight_limit, target.depthwise_weight_limit)
-        return cls(
-            precision.weight_bits,
-            min(widest, target.weight_limit),
-            min(widest, target.depthwise_weight_limit),
-            target.per_channel and precision.per_channel,
-            is_symmetric,
-            target.power_of_two_scales,
-            precision.bias_bits or target.bias_bits,
-            precision.learn_ranges,
-            is_symmetric and has_room and 2 <= precision.weight_bits <= 4,
-        )
+    def of_gate(cls, target: Target) -> Self:
+        """For the sigmoid inside a SiLU, and the like."""
+        dtype = IntegerType(8, target.signed_activations)
+        return cls(NumberFormat(dtype, dtype.limits), (0.0, 1.0))
 
-    @property
-    def has_free_scales(self) -> bool:
-        return self.per_channel and not self.power_of_two
+    def to_list(self) -> list[Any]:
+        return [self.codes.to_list(), self.fixed_range and list(self.fixed_range), self.learned]
 
-    @property
-    def commutes_with_fold(self) -> bool:
-        """Whether scaling a row scales its grid alike, so that BatchNorm may come after."""
-        return self.has_free_scales and not self.has_spare_code  # which a negative factor mirrors
+    @classmethod
+    def from_list(cls, data: Sequence[Any]) -> Self:
+        codes, fixed_range, learned = data
+        return cls(NumberFormat.from_list(codes), fixed_range and tuple(fixed_range), learned)
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How an op reads its weight. In rows, the output channels come first."""
+class WeightFormat(Stored):
+    codes: NumberFormat
+    depthwise_codes: NumberFormat  # the same, but for its limits
+    bias_bits: int | None = 32  # None: the bias stays float
+    learned: bool = False
 
-    kind: str
-    groups: int = 1
-    transposed: bool = False  # a linear weight stored as (in, out)
+    @classmethod
+    def of(cls, precision: Precision, target: Target) -> Self:
+        dtype = IntegerType(precision.weight_bits, signed=True)
+        is_symmetric = precision.symmetric_weights is not False or dtype.bits == 1
+        largest = target.weight_limit, target.depthwise_weight_limit
+        widest = max(dtype.limits[1], 1)
+        # With so few codes, the one that has no positive twin is worth using.
+        uses_lowest_code = 2 <= dtype.bits <= 4 and widest < min(largest)
 
-    @property
-    def rank(self) -> int:
-        """Of a batched input whose channels are on axis 1."""
-        return 2 + int(self.kind[-2]) if self.kind.startswith("conv") else 2
-
-    @property
-    def channel_axis(self) -> int:
-        return 1 - self.rank
-
-    def is_depthwise(self, rows: Tensor) -> bool:
-        is_plain = self.kind in ("conv1d", "conv2d", "conv3d")
-        return is_plain and 1 < self.groups == len(rows) and rows.shape[1] == 1
-
-    def to_rows(self, weight: Tensor) -> Tensor:
-        if self.kind.startswith("conv_transpose"):
-            return weight.unflatten(0, (self.groups, -1)).transpose(1, 2).flatten(0, 1)
-        return weight.t() if self.transposed else weight
-
-    from_rows = to_rows  # both rearrangements are their own inverse
-
-    def geometry(
-        self, options: dict[str, Any], size: Sequence[int]
-    ) -> tuple[list[int], list[tuple[int, int]], list[int]]:
-        """A convolution's stride, padding at both ends, and dilation, for each axis."""
-
-        def each_axis(value: Any) -> list[int]:
-            return (
-                list(value) * (len(size) // len(value))
-                if isinstance(value, list | tuple)
-                else [value] * len(size)
+        def codes(limit: int) -> NumberFormat:
+            limit = min(widest, limit)
+            return NumberFormat(
+                dtype,
+                (-limit - uses_lowest_code, limit) if is_symmetric else dtype.limits,
+                PER_CHANNEL if target.per_channel and precision.per_channel else PER_TENSOR,
+                is_symmetric,
+                target.power_of_two_scales,
+                "sign" if dtype.bits == 1 else "half_even",
             )
 
-        dilation, padding = each_axis(options.get("dilation", 1)), options.get("padding", 0)
-        if isinstance(padding, str):
-            totals = [
-                d * (k - 1) * (padding == "same") for k, d in zip(size, dilation, strict=True)
-            ]
-        else:
-            totals = [2 * side for side in each_axis(padding)]
-        return each_axis(options.get("stride", 1)), [(t // 2, t - t // 2) for t in totals], dilation
+        bias_bits = precision.bias_bits or target.bias_bits
+        return cls(codes(largest[0]), codes(largest[1]), bias_bits, precision.learn_ranges)
 
-    def scale_inputs(self, rows: Tensor, factors: Tensor) -> Tensor:
-        """The rows, with the weights of each input channel multiplied by its factor."""
-        factors = factors[: self.groups * rows.shape[1]]
-        shape = (self.groups, 1, -1, *[1] * (rows.dim() - 2))
-        return (rows.unflatten(0, (self.groups, -1)) * factors.view(shape)).flatten(0, 1)
+    @property
+    def bits(self) -> int:
+        return self.codes.dtype.bits
+
+    def to_list(self) -> list[Any]:
+        limits = list(self.depthwise_codes.limits)
+        return [self.codes.to_list(), limits, self.bias_bits, self.learned]
+
+    @classmethod
+    def from_list(cls, data: Sequence[Any]) -> Self:
+        codes, (low, high) = NumberFormat.from_list(data[0]), data[1]
+        return cls(codes, dataclasses.replace(codes, limits=(low, high)), *data[2:])

@@ -1,40 +1,14 @@
-"""Reads config and target data, with errors that name the key and the nearest valid one."""
+"""Checks config and target data, with errors that name the key and the nearest valid one."""
 
-import codecs
+import contextlib
 import dataclasses
 import os
-import tomllib
 import types
 import typing
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from fxquant.errors import ConfigError, suggest
-
-
-def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    try:
-        raw = Path(path).read_bytes()
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}. Check the path.") from error
-    try:
-        text = _decode(raw).replace("\r\n", "\n").replace("\r", "\n")
-        data = tomllib.loads(text.replace("\N{NO-BREAK SPACE}", " "))  # as pasted from a web page
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise ConfigError(f"{path} is not valid TOML: {error}.") from error
-    if not text.strip():
-        raise ConfigError(f"{path} is empty. Was it saved whole?")
-    return data
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252")  # what Windows editors save as "ANSI"
 
 
 def spelled(name: str) -> str:
@@ -42,7 +16,7 @@ def spelled(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
-def known_keys(data: Any, valid: typing.Collection[str], where: str) -> dict[str, Any]:
+def known_keys(data: object, valid: typing.Collection[str], where: str) -> dict[str, Any]:
     if not isinstance(data, Mapping):
         raise ConfigError(f"{where} must be a table of settings, not {data!r}.")
     result: dict[str, Any] = {}
@@ -60,13 +34,20 @@ def field_names(cls: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(cls)]
 
 
-def check_fields(instance: Any, where: str) -> None:
+def check_fields(instance: object, where: str) -> None:
     """Bring each field of a frozen dataclass to its annotated type, or raise."""
-    for name, hint in typing.get_type_hints(type(instance)).items():
-        object.__setattr__(instance, name, _checked(getattr(instance, name), hint, where, name))
+    vars(instance).update(checked_values(type(instance), vars(instance), where))
 
 
-def _checked(value: Any, hint: Any, where: str, key: str) -> Any:
+def checked_values(cls: type, values: Mapping[str, object], where: str) -> dict[str, Any]:
+    """Values for some fields of a dataclass, each as its annotated type."""
+    hints = typing.get_type_hints(cls)
+    return {
+        name: _checked(value, hints.get(name, Any), where, name) for name, value in values.items()
+    }
+
+
+def _checked(value: object, hint: Any, where: str, key: str) -> Any:
     origin, members = typing.get_origin(hint), typing.get_args(hint)
     if origin in (types.UnionType, typing.Union):
         # TOML has no null.
@@ -94,10 +75,14 @@ def _checked(value: Any, hint: Any, where: str, key: str) -> Any:
 _TYPE_WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "a string"}
 
 
-def _is_word(value: Any, word: str) -> bool:
+def _is_word(value: object, word: str) -> bool:
     return isinstance(value, str) and spelled(value) == word
 
 
-def in_file(path: str | os.PathLike[str], error: ConfigError) -> ConfigError:
-    message = str(error)
-    return ConfigError(message if message.startswith(str(path)) else f"{path}: {message}")
+@contextlib.contextmanager
+def in_file(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Put the file's name before each complaint about its contents."""
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"{path}: {error}") from None

@@ -7,6 +7,15 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch import nn
+
+from fxquant.ir.reasons import Refusal, RefusalCode
+from fxquant.util.torch_private import (
+    forward_hooks,
+    forward_pre_hooks,
+)
 
 _LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 _CONSTRUCTORS = {"__init__", "__post_init__", "__new__", "__setattr__", "__setitem__"}
@@ -32,7 +41,7 @@ class IdentityTest:
 
 @dataclass
 class Line:
-    refusal: str | None = None
+    refusal: Refusal | None = None
     tests_own_result: bool = False  # it tests a local that it has just assigned
     identity_tests: list[IdentityTest] = field(default_factory=list)
     assigned: list[tuple[str | None, str]] = field(default_factory=list)  # (local, attribute)
@@ -71,17 +80,21 @@ def _line(step: dis.Instruction) -> int:
     return (step.positions.lineno if step.positions else None) or 0
 
 
-def _refusal(code: CodeType, step: dis.Instruction) -> str | None:
+def _refusal(code: CodeType, step: dis.Instruction) -> Refusal | None:
     if step.opname in ("BEFORE_WITH", "LOAD_SPECIAL"):
-        return "enters a with block"
+        return Refusal.of(RefusalCode.WITH_BLOCK)
     if step.opname.startswith("MATCH_"):
-        return "matches a value by its type"
+        return Refusal.of(RefusalCode.MATCHES)
     if step.opname == "STORE_GLOBAL" or (
         step.opname == "STORE_DEREF" and step.argval in code.co_freevars
     ):
-        return f"assigns the outer variable {step.argval}"
-    if step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST":
-        return f"calls {step.argval}" if step.argval in _AMBIENT_STATE else None
+        return Refusal.of(RefusalCode.ASSIGNS_OUTER, name=step.argval)
+    if (
+        step.opname.startswith("LOAD_")
+        and step.opname != "LOAD_CONST"
+        and step.argval in _AMBIENT_STATE
+    ):
+        return Refusal.of(RefusalCode.AMBIENT_STATE, name=step.argval)
     return None
 
 
@@ -143,9 +156,9 @@ def catches_exceptions(code: CodeType) -> bool:
     )
 
 
-def assigned_attributes(module: Any) -> set[str]:
+def assigned_attributes(module: nn.Module) -> set[str]:
     """The attribute names that a call of the module, with its hooks, may assign."""
-    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    hooks = (*forward_pre_hooks(module).values(), *forward_hooks(module).values())
     names = set(_assigned_from(module.__class__, "forward"))
     for hook in hooks:
         function = getattr(hook, "func", hook)  # of a partial
@@ -158,9 +171,18 @@ def assigned_attributes(module: Any) -> set[str]:
     return names
 
 
-@functools.lru_cache(maxsize=1024)
-def _assigned_from(cls: Any, entry: str) -> frozenset[str]:
+_assigned_by_class = WeakKeyDictionary[type, dict[str, frozenset[str]]]()  # keeps no class alive
+
+
+def _assigned_from(cls: type, entry: str) -> frozenset[str]:
     """By one method of a user's class, and by the methods that it calls."""
+    known = _assigned_by_class.setdefault(cls, {})
+    if entry not in known:
+        known[entry] = _find_assigned(cls, entry)
+    return known[entry]
+
+
+def _find_assigned(cls: type, entry: str) -> frozenset[str]:
     bases = [vars(base) for base in cls.__mro__ if not base.__module__.startswith("torch.")]
     names, reached, pending = set[str](), {entry}, list[Any]([entry])
     while pending:

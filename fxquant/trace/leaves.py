@@ -1,5 +1,6 @@
 """The modules that a graph calls as one op instead of tracing through them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,12 +9,16 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from fxquant.util.copying import structural_copy
+from fxquant.util.torch_private import (
+    buffer_table,
+    child_table,
+)
 
 _NORM_FORWARDS = (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward)
 _NORM_STATE = ("weight", "bias", "running_mean", "running_var")
 
 
-def forward_of(module: nn.Module) -> Any:
+def forward_of(module: nn.Module) -> Callable[..., Any]:
     """The class's forward. That of a scripted class raises when it is read."""
     return next(vars(cls)["forward"] for cls in type(module).__mro__ if "forward" in vars(cls))
 
@@ -39,8 +44,8 @@ def is_tensor_op(module: nn.Module) -> bool:
 
 def _is_frozen_batch_norm(module: nn.Module) -> bool:
     """Several libraries each define their own, so they are known by what they compute."""
-    buffers = module._buffers
-    if isinstance(module, torch.jit.ScriptModule) or module._modules:
+    buffers = buffer_table(module)
+    if isinstance(module, torch.jit.ScriptModule) or child_table(module):
         return False
     if not all(isinstance(buffers.get(name), Tensor) for name in _NORM_STATE):
         return False
@@ -48,7 +53,7 @@ def _is_frozen_batch_norm(module: nn.Module) -> bool:
     generator = torch.Generator().manual_seed(0)
     shape = getattr(module, "weight").shape  # noqa: B009
     state = [torch.rand(shape, generator=generator).double() + 0.1 for _ in _NORM_STATE]
-    probe._buffers.update(zip(_NORM_STATE, state, strict=True))
+    buffer_table(probe).update(zip(_NORM_STATE, state, strict=True))
     x = torch.randn(2, shape.numel(), 3, 3, generator=generator).double()
     try:
         weight, bias, mean, variance = state

@@ -8,7 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxquant.errors import ModelError
-from fxquant.util.torch_private import rebuilt_by
+from fxquant.stored import Stored
+from fxquant.util.torch_private import (
+    forward_pre_hooks,
+    rebuilt_by,
+)
 
 
 def inplace(name: str, target: Any, operand: Any) -> Any:
@@ -28,6 +32,13 @@ def power(base: Any, exponent: Any) -> Any:
 
 def call(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
+
+
+def attribute(module: nn.Module, path: str) -> Any:
+    """For a path that cannot be written as code, such as one with a layer named ``in``."""
+    for name in path.split("."):
+        module = getattr(module, name)
+    return module
 
 
 def unpack(value: Any) -> tuple[Any, ...]:
@@ -58,13 +69,13 @@ def rebuild(cls: Any, attributes: dict[str, Any], items: Any) -> Any:
 
 def hooked_weight(module: nn.Module, name: str) -> Tensor:
     """A tensor that a pruning or norm hook rebuilds before each forward."""
-    for hook in module._forward_pre_hooks.values():
+    for hook in forward_pre_hooks(module).values():
         if name == rebuilt_by(hook):
             hook(module, ())
     return getattr(module, name)
 
 
-class Constant:
+class Constant(Stored):
     """A graph target that yields an object which has no literal."""
 
     __name__ = "constant"
@@ -76,7 +87,7 @@ class Constant:
         return self.value
 
 
-class Whole:
+class Whole(Stored):
     """A graph target that calls a user's function as one op."""
 
     def __init__(self, function: Callable[..., Any]) -> None:

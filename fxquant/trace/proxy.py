@@ -4,27 +4,56 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NoReturn
+from types import FrameType
+from typing import Any, NoReturn, Protocol
 
 from torch import Tensor, fx
 
+from fxquant.ir.facts import facts
+from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import bytecode, primitives
 from fxquant.trace.type_inference import ATTRIBUTE_TYPES, item_type, operator_type, result_type
-
-if TYPE_CHECKING:
-    from fxquant.trace.recorder import Recorder
+from fxquant.util import torch_private
 
 _CONTAINER_METHODS = {"values", "index", "sort"}  # that tensors have too
+
+
+class NeedsNumber(TypeError):
+    """Python wanted a whole number, and got a proxy."""
+
+
+class Recording(Protocol):
+    """What a proxy needs of the recorder."""
+
+    shapes_read: set[str]
+
+    def refuse(self, code: RefusalCode, **details: object) -> NoReturn: ...
+    def truth(self, value: "Traced", frame: FrameType) -> bool: ...
+    def function(
+        self,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        value_type: ValueType,
+        kwargs: dict[str, Any] | None = None,
+    ) -> "Traced": ...
+    def record(
+        self,
+        op: str,
+        target: fx.node.Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        value_type: ValueType,
+    ) -> "Traced": ...
 
 
 class Traced:
     __slots__ = ("_known", "_node", "_recorder")
     _known: Tensor | None  # a parameter or buffer, whose shape is no secret
     _node: fx.Node
-    _recorder: "Recorder"
+    _recorder: Recording
 
-    def __init__(self, recorder: "Recorder", node: fx.Node, known: Tensor | None = None) -> None:
+    def __init__(self, recorder: Recording, node: fx.Node, known: Tensor | None = None) -> None:
         for name, value in (("_recorder", recorder), ("_node", node), ("_known", known)):
             object.__setattr__(self, name, value)
 
@@ -48,7 +77,7 @@ class Traced:
         return self._recorder.function(getattr, (self, name), value_type)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        self._recorder.refuse(f"assigns .{name} of a tensor")
+        self._recorder.refuse(RefusalCode.ASSIGNS_TENSOR_ATTRIBUTE, name=name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> "Traced":
         return self._recorder.function(primitives.call, (self, *args), ValueType.UNKNOWN, kwargs)
@@ -65,7 +94,7 @@ class Traced:
     def __iter__(self) -> Iterator["Traced"]:
         length = bytecode.unpacked_length(sys._getframe(1))
         if length is None:
-            self._recorder.refuse("iterates over a value of unknown length")
+            self._recorder.refuse(RefusalCode.NEEDS_LENGTH)
         items = self
         if type_of(self) is ValueType.UNKNOWN:
             items = self._recorder.function(primitives.unpack, (self,), ValueType.UNKNOWN)
@@ -75,18 +104,20 @@ class Traced:
         return self._recorder.truth(self, sys._getframe(1))
 
     def _as_number(self) -> NoReturn:
-        self._recorder.refuse("needs a size or a tensor's value as a Python number")
+        self._recorder.refuse(RefusalCode.NEEDS_NUMBER)
 
-    # No __index__: torch asks for it while parsing sizes, before it lets the recorder answer.
     __len__ = __int__ = __float__ = _as_number
 
+    def __index__(self) -> NoReturn:
+        raise NeedsNumber  # no refusal: torch asks while it parses sizes, and then goes on
+
     def _as_key(self, *_: Any) -> NoReturn:
-        self._recorder.refuse("looks up or prints a value that is known only at run time")
+        self._recorder.refuse(RefusalCode.NEEDS_KEY)
 
     __hash__ = __str__ = __contains__ = _as_key
 
     def __format__(self, spec: str) -> str:
-        if "_assert" not in sys._getframe(1).f_code.co_names:
+        if torch_private.ASSERT not in sys._getframe(1).f_code.co_names:
             self._as_key()
         return "<traced>"  # harmless in the message of a check that passes
 
@@ -95,7 +126,7 @@ class Traced:
 
 
 def type_of(value: Traced) -> ValueType:
-    return value._node.meta["sort"]
+    return facts(value._node).value_type
 
 
 def _indexes_a_tensor(index: Any) -> bool:

@@ -6,39 +6,25 @@ import operator
 import types
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
+from fxquant.ir.facts import NodeFacts, Origin, set_facts
 from fxquant.ir.guards import Question
+from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.value_type import ValueType
+from fxquant.stored import keep_version_1_names
 from fxquant.trace import bytecode, primitives
 from fxquant.trace.frames import source_of, user_frames
 from fxquant.trace.proxy import Traced, type_of
 from fxquant.trace.type_inference import result_type
+from fxquant.util import torch_private
 
 _LITERALS = (type(None), bool, int, float, complex, str, type(...), torch.dtype, torch.device)
 _TORCH_ENUMS = (torch.memory_format, torch.layout)
-
-
-@dataclass(frozen=True)
-class Origin:
-    """Where a node comes from."""
-
-    owner: str  # the path, from the traced module, of the module whose forward made it
-    position: tuple[str, int] | None  # the user's function and bytecode offset
-    source: str | None  # file:line
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """Why a forward cannot be a graph."""
-
-    reason: str
-    source: str | None = None
 
 
 class Untraceable(Exception):
@@ -63,9 +49,12 @@ class Recorder(TorchFunctionMode):
         self.on_unknown: Callable[[], None] = lambda: None
         self._ask = ask
 
-    def refuse(self, reason: str) -> NoReturn:
-        frames = user_frames(self.entry_frame)
-        self.refusal = self.refusal or Refusal(reason, source_of(frames[0]) if frames else None)
+    def refuse(self, code: RefusalCode, **details: object) -> NoReturn:
+        self.refuse_with(Refusal.of(code, None, **details))
+
+    def refuse_with(self, refusal: Refusal) -> NoReturn:
+        source = next(map(source_of, user_frames(self.entry_frame)), None)
+        self.refusal = self.refusal or dataclasses.replace(refusal, source=source)
         raise Untraceable(self.refusal)
 
     def ask(self, question: Question) -> bool:
@@ -78,33 +67,45 @@ class Recorder(TorchFunctionMode):
             return self.ask(Question(str(value._node.target), "is true"))
         answer = bytecode.only_surviving_answer(frame)
         if answer is None:
-            subject = (
-                "a tensor's value" if type_of(value) is ValueType.TENSOR else "a shape or a flag"
-            )
-            self.refuse(f"branches on {subject}")
+            if type_of(value) is ValueType.TENSOR:
+                self.refuse(RefusalCode.BRANCHES_ON_VALUE)
+            self.refuse(RefusalCode.BRANCHES_ON_SHAPE)
         self.function(primitives.require, (value, answer, source_of(frame)), ValueType.SOMETHING)
         return answer
 
-    def function(self, target: Any, args: Any, value_type: ValueType, kwargs: Any = None) -> Traced:
+    def function(
+        self,
+        target: Callable[..., Any],
+        args: tuple[Any, ...],
+        value_type: ValueType,
+        kwargs: dict[str, Any] | None = None,
+    ) -> Traced:
         return self.record("call_function", target, args, kwargs or {}, value_type)
 
     def attribute(self, path: str, known: Tensor | None) -> Traced:
         value_type = ValueType.SOMETHING if known is None else ValueType.TENSOR
         return Traced(self, self.record("get_attr", path, (), {}, value_type)._node, known)
 
-    def record(self, op: str, target: Any, args: Any, kwargs: Any, value_type: ValueType) -> Traced:
+    def record(
+        self,
+        op: str,
+        target: fx.node.Target,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        value_type: ValueType,
+    ) -> Traced:
         if not torch.is_grad_enabled():
-            self.refuse("turns gradients off")
+            self.refuse(RefusalCode.GRADIENTS_OFF)
         node = self.graph.create_node(op, target, self.argument(args), self.argument(kwargs))
         if _writes_to_constant(node):
-            self.refuse("writes to a tensor that is not part of the model")
+            self.refuse(RefusalCode.WRITES_CONSTANT)
         position = source = None
         if frames := user_frames(self.entry_frame):
             position = frames[0].f_code.co_qualname, frames[0].f_lasti
             source = source_of(frames[0])
         if any(bytecode.catches_exceptions(frame.f_code) for frame in frames):
-            self.refuse("catches exceptions")
-        node.meta.update(sort=value_type, origin=Origin(self.owner, position, source))
+            self.refuse(RefusalCode.CATCHES)
+        set_facts(node, NodeFacts(value_type, Origin(self.owner, position, source)))
         if value_type is ValueType.UNKNOWN:
             self.on_unknown()
         return Traced(self, node)
@@ -137,13 +138,13 @@ class Recorder(TorchFunctionMode):
             items = list(value.items()) if isinstance(value, dict) else []
             parts = (dict(getattr(value, "__dict__", {})), items)
         else:
-            self.refuse(f"passes on an object of type {type(value).__name__}")
+            self.refuse(RefusalCode.PASSES_OBJECT, kind=type(value).__name__)
         return self.function(primitives.rebuild, (type(value), *parts), ValueType.SOMETHING)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if name in ("_set_grad_enabled", "backward", "__set__"):
-            self.refuse("changes the state of autograd or of a tensor")
+        if name in (torch_private.SET_GRAD_ENABLED, "backward", "__set__"):
+            self.refuse(RefusalCode.CHANGES_AUTOGRAD)
         if not _holds_tensor((args, kwargs)):
             result = func(*args, **kwargs)
             if not _holds_tensor(result):
@@ -174,13 +175,13 @@ def _writes_to_constant(node: fx.Node) -> bool:
     return isinstance(node.target, primitives.Constant)
 
 
-def _is_method(func: Any, name: str) -> bool:
+def _is_method(func: object, name: str) -> bool:
     return getattr(func, "__qualname__", "").startswith(("TensorBase.", "Tensor.")) or (
         func is getattr(Tensor, name, None)
     )
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     is_record = dataclasses.is_dataclass(value) or isinstance(value, types.SimpleNamespace)
     return is_record and hasattr(value, "__dict__")
 
@@ -192,9 +193,12 @@ def _is_immutable(value: Any) -> bool:
     return isinstance(value, kinds) or (type(value).__module__ == "numpy" and not value.shape)
 
 
-def _holds_tensor(value: Any) -> bool:
+def _holds_tensor(value: object) -> bool:
     if isinstance(value, dict):
         value = tuple(value.values())
     if isinstance(value, list | tuple):
         return any(map(_holds_tensor, value))
     return isinstance(value, Traced | Tensor)
+
+
+keep_version_1_names(globals())

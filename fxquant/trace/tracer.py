@@ -1,13 +1,12 @@
 """Traces one forward, and through every child whose forward is faithful to a graph."""
 
 import contextlib
-import re
 import sys
 import threading
 import traceback
 import types
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,31 +14,24 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import first_line
 from fxquant.ir.guards import Guards, Question, has_hooks, is_class_data
+from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.value_type import ValueType
+from fxquant.stored import keep_version_1_names
 from fxquant.trace import leaves, primitives
 from fxquant.trace.attributes import Attributes, join
+from fxquant.trace.exclusions import TraceExclusions
 from fxquant.trace.frames import Author, author, user_frames
-from fxquant.trace.proxy import Traced
-from fxquant.trace.recorder import Recorder, Refusal, Untraceable
+from fxquant.trace.proxy import NeedsNumber, Traced
+from fxquant.trace.recorder import Recorder, Untraceable
 from fxquant.trace.signature import Signature
 from fxquant.trace.watcher import IsNone, Watcher
 from fxquant.util import randomness
-from fxquant.util.copying import Owned, structural_copy
+from fxquant.util.copying import structural_copy
+from fxquant.util.torch_private import (
+    child_table,
+)
 
 _PATCH_LOCK = threading.RLock()
-
-
-@dataclass
-class TraceExclusions(Owned):
-    """What is not traced through. Tracing adds to it. Paths are from the root model."""
-
-    python: dict[str, Refusal] = field(default_factory=dict)
-    whole_functions: set[str] = field(default_factory=set)
-    leaf_types: tuple[type[nn.Module], ...] = ()
-    leaf_functions: tuple[Callable[..., Any], ...] = ()
-
-    def count(self) -> int:
-        return len(self.python) + len(self.whole_functions)
 
 
 @dataclass
@@ -134,8 +126,8 @@ class _Attempt:
             guards.shapes.append((modules[path], name, getattr(modules[path], name).shape))
         parents = {path.rpartition(".")[0] for path in self.entered} | self.entered
         for path in sorted(parents):
-            if modules[path]._modules:
-                guards.children.append((modules[path], tuple(modules[path]._modules.values())))
+            if child_table(modules[path]):
+                guards.children.append((modules[path], tuple(child_table(modules[path]).values())))
         guards.unhooked = [modules[path] for path in sorted(self.entered) if path]
         return Trace(self.recorder.graph, guards)
 
@@ -149,7 +141,7 @@ class _Attempt:
             result = run()
             self.attributes.check_containers(mark)
             if dice != randomness.outside_torch():
-                recorder.refuse("draws random numbers in Python or NumPy")
+                recorder.refuse(RefusalCode.DRAWS_RANDOM)
         except IsNone:
             raise
         except Exception as error:  # noqa: BLE001 - the forward stays Python, and the report says why
@@ -160,14 +152,14 @@ class _Attempt:
         result, recorder.refusal = recorder.refusal or result, None
         return result
 
-    def _call_module(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    def _call_module(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorder = self.recorder
         path = recorder.paths.get(id(module))
         if recorder.refusal:
             raise Untraceable(recorder.refusal)
         if not path:
             if path == "" or [*module.parameters(), *module.buffers()] or has_hooks(module):
-                recorder.refuse(f"calls a {type(module).__name__} that is not one of its layers")
+                recorder.refuse(RefusalCode.CALLS_STRANGER, kind=type(module).__name__)
             return module.forward(*args, **kwargs)
         if id(module) in self.tensor_ops and not has_hooks(module):
             self.entered.add(path)
@@ -180,19 +172,17 @@ class _Attempt:
                 return outcome
             self.exclusions.python[full_path] = outcome
         if type(module).__call__ is not nn.Module.__call__:
-            recorder.refuse(f"calls {full_path}, which overrides __call__")
+            recorder.refuse(RefusalCode.OVERRIDES_CALL, path=full_path)
         self._check_not_shared(args, kwargs, full_path)
         self.attributes.note_python_call(module)
         return recorder.record("call_module", path, args, kwargs, ValueType.UNKNOWN)
 
-    def _check_not_shared(self, args: Any, kwargs: Any, callee: str) -> None:
+    def _check_not_shared(self, args: tuple[Any, ...], kwargs: dict[str, Any], callee: str) -> None:
         """A graph builds lists and dicts anew, so it would miss what the callee does to them."""
         passed = {id(c) for value in (*args, *kwargs.values()) for c in _mutables_in(value)}
         for frame in user_frames(self.recorder.entry_frame) if passed else ():
             if any(id(c) in passed for v in frame.f_locals.values() for c in _mutables_in(v)):
-                self.recorder.refuse(
-                    f"shares a list, dict or object with {callee}, which is Python"
-                )
+                self.recorder.refuse(RefusalCode.SHARES_OBJECT, path=callee)
 
     def _wrap_function(self, function: Any, is_wrapped: bool) -> Any:
         """A function behind ``torch.fx.wrap`` is traced through, or else kept whole."""
@@ -262,7 +252,7 @@ class _Attempt:
                 setattr(nn.Module, name, method)
 
 
-def _mutables_in(value: Any) -> list[Any]:
+def _mutables_in(value: object) -> list[object]:
     if isinstance(value, dict):
         return [value, *_mutables_in(tuple(value.values()))]
     if isinstance(value, list | tuple):
@@ -276,6 +266,9 @@ def _refusal_from(error: Exception) -> Refusal:
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if author(frame.filename) is Author.USER]
     source = f"{own[-1].filename}:{own[-1].lineno}" if own else None
-    if isinstance(error, TypeError) and re.search("integer|indices|__index__", str(error)):
-        return Refusal("needs a size or a tensor's value as a Python number", source)
-    return Refusal(f"cannot run on symbolic values ({first_line(error)})", source)
+    if isinstance(error, NeedsNumber):
+        return Refusal.of(RefusalCode.NEEDS_NUMBER, source)
+    return Refusal.of(RefusalCode.RAISES, source, error=first_line(error))
+
+
+keep_version_1_names(globals())

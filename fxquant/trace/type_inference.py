@@ -1,12 +1,11 @@
 """Infers a traced value's type from the op that makes it."""
 
 import functools
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from fxquant.ir.value_type import ValueType
+from fxquant.util import torch_private
 
 ATTRIBUTE_TYPES = {
     "shape": ValueType.SHAPE,
@@ -19,7 +18,7 @@ _CASTS = {"float", "half", "double", "bfloat16", "long", "int", "bool", "cpu", "
 _TENSOR_RESULTS = {"tensor", "as_tensor", "new_tensor", "norm", "einsum", "pad", *_CASTS}
 
 
-def result_type(function: Any, args: tuple[Any, ...]) -> ValueType:
+def result_type(function: object, args: tuple[object, ...]) -> ValueType:
     """The type that a torch function, or a tensor method given by name, returns."""
     name = function if isinstance(function, str) else getattr(function, "__name__", "")
     if name == "size":
@@ -35,16 +34,24 @@ def result_type(function: Any, args: tuple[Any, ...]) -> ValueType:
 @functools.cache
 def _type_from_schemas(name: str) -> ValueType:
     returns = {
-        tuple(str(result.type) for result in schema.returns)
-        for schema in torch._C._jit_get_schemas_for_operator(f"aten::{name}")
-        if any("Tensor" in str(argument.type) for argument in schema.arguments)
+        tuple(_schema_type(result.type) for result in schema.returns)
+        for schema in torch_private.operator_schemas(name)
+        if any(torch_private.holds_tensor_type(argument.type) for argument in schema.arguments)
         and not any(argument.is_out for argument in schema.arguments)
     } - {()}
-    if returns == {("Tensor",)}:
+    if returns == {(ValueType.TENSOR,)}:
         return ValueType.TENSOR
-    if returns and all(r == ("List[Tensor]",) or r[:2] == ("Tensor",) * 2 for r in returns):
+    several = (ValueType.TENSORS,), (ValueType.TENSOR, ValueType.TENSOR)
+    if returns and all(types[:2] in several for types in returns):
         return ValueType.TENSORS
     return ValueType.SOMETHING
+
+
+def _schema_type(schema_type: object) -> ValueType:
+    if torch_private.is_tensor_type(schema_type):
+        return ValueType.TENSOR
+    is_list = torch_private.is_tensor_list_type(schema_type)
+    return ValueType.TENSORS if is_list else ValueType.SOMETHING
 
 
 def operator_type(value_types: list[ValueType]) -> ValueType:
@@ -54,7 +61,7 @@ def operator_type(value_types: list[ValueType]) -> ValueType:
     return ValueType.NUMBER if set(value_types) == {ValueType.NUMBER} else ValueType.SOMETHING
 
 
-def item_type(container: ValueType, index: Any) -> ValueType:
+def item_type(container: ValueType, index: object) -> ValueType:
     is_slice = isinstance(index, slice)
     return {
         ValueType.TENSOR: ValueType.TENSOR,

@@ -12,22 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import FunctionCtx
-from torch.fx import _symbolic_trace
 
-from fxquant.ir.guards import GlobalSetting, Question, is_setting
+from fxquant.ir.guards import GlobalSetting, Question, Test, is_setting
+from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import bytecode
 from fxquant.trace.frames import Author, author, user_frames
 from fxquant.trace.proxy import Traced, type_of
 from fxquant.trace.recorder import Recorder
+from fxquant.util import torch_private
 
 # Torch code whose effect a graph would lose, by file and function.
 _LOST_EFFECTS = {
-    ("_contextlib.py", "decorate_context"): "runs under no_grad or a like decorator",
-    ("autocast_mode.py", "decorate_autocast"): "runs under autocast",
-    ("_compile.py", "inner"): "uses activation checkpointing, or opts out of compilation",
-    ("checkpoint.py", "checkpoint"): "uses activation checkpointing",
-    ("eval_frame.py", "compile_wrapper"): "calls compiled code",
+    torch_private.CONTEXT_DECORATOR_FRAME: RefusalCode.CONTEXT_DECORATOR,
+    torch_private.AUTOCAST_DECORATOR_FRAME: RefusalCode.AUTOCAST,
+    torch_private.COMPILER_DISABLED_FRAME: RefusalCode.CHECKPOINTS_OR_UNCOMPILED,
+    torch_private.COMPILED_FRAME: RefusalCode.CALLS_COMPILED,
+    ("checkpoint.py", "checkpoint"): RefusalCode.CHECKPOINTS,
 }
 _UNSET = object()
 
@@ -48,7 +49,7 @@ class Watcher:
             "isinstance": self._isinstance,
             "hasattr": self._hasattr,
             "getattr": self._getattr,
-            "print": lambda *_, **__: recorder.refuse("prints"),
+            "print": lambda *_, **__: recorder.refuse(RefusalCode.PRINTS),
             **{f.__name__: self._on_numbers(f) for f in (len, min, max, round)},
         }
         recorder.on_unknown = self._check_unnamed_value
@@ -73,7 +74,7 @@ class Watcher:
             else:
                 scope[name] = original
 
-    def _on_call(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+    def _on_call(self, frame: types.FrameType, event: str, arg: object) -> Any:
         code = frame.f_code
         who = author(code.co_filename)
         if who is Author.LIBRARY or code.co_name in ("<module>", "__del__"):
@@ -85,10 +86,10 @@ class Watcher:
         if code.co_name in ("forward", "setup_context") and any(
             isinstance(value, FunctionCtx) for value in frame.f_locals.values()
         ):
-            self._recorder.refuse("calls a custom autograd function")
+            self._recorder.refuse(RefusalCode.CUSTOM_FUNCTION)
         # A helper that is given nothing, such as a check of torch's version, can reach no proxy.
         if who is Author.USER and frame.f_locals and bytecode.catches_exceptions(code):
-            self._recorder.refuse("catches exceptions")
+            self._recorder.refuse(RefusalCode.CATCHES)
         if code not in self._seen:
             self._seen.add(code)
             if who is Author.USER:
@@ -98,7 +99,7 @@ class Watcher:
         frame.f_trace_opcodes = any(line.tests_own_result for line in lines.values())
         return self._on_line if lines else None
 
-    def _on_line(self, frame: types.FrameType, event: str, arg: Any) -> Any:
+    def _on_line(self, frame: types.FrameType, event: str, arg: object) -> Any:
         line = bytecode.notable_lines(frame.f_code).get(frame.f_lineno)
         if event == "opcode" and line is not None:
             for test in (t for t in line.identity_tests if t.offsets.start == frame.f_lasti):
@@ -108,13 +109,13 @@ class Watcher:
             return self._on_line
         scope = frame.f_locals
         if line.refusal:
-            self._recorder.refuse(line.refusal)
+            self._recorder.refuse_with(line.refusal)
         for local, attribute in line.assigned:
             if not isinstance(scope.get(local or ""), nn.Module):
-                self._recorder.refuse(f"assigns the attribute {attribute}")
+                self._recorder.refuse(RefusalCode.ASSIGNS_ATTRIBUTE, name=attribute)
         for name in line.mutated_outer:
             if isinstance(scope.get(name, frame.f_globals.get(name)), list | dict | set):
-                self._recorder.refuse(f"changes the outer variable {name}")
+                self._recorder.refuse(RefusalCode.CHANGES_OUTER, name=name)
         for test in line.identity_tests:
             for name in test.names:
                 self._check_identity(scope.get(name), test)
@@ -123,7 +124,7 @@ class Watcher:
     def _check_identity(self, value: Any, test: bytecode.IdentityTest) -> None:
         if not test.is_plain_none_test:
             if any(type_of(v) is ValueType.UNKNOWN or v is value for v in _proxies_in(value)):
-                self._recorder.refuse("tests the identity or type of a run-time value")
+                self._recorder.refuse(RefusalCode.TESTS_TYPE)
             return
         is_unknown = type(value) is Traced and type_of(value) is ValueType.UNKNOWN
         if is_unknown and self._ask_of_argument(value, "is None"):
@@ -133,12 +134,13 @@ class Watcher:
         for frame in user_frames(self._recorder.entry_frame)[:1]:
             for line in bytecode.notable_lines(frame.f_code).values():
                 if any(frame.f_lasti in test.offsets for test in line.identity_tests):
-                    self._recorder.refuse("tests the identity of a run-time value")
+                    self._recorder.refuse(RefusalCode.TESTS_IDENTITY)
 
-    def _ask_of_argument(self, value: Traced, test: str, classes: Any = None) -> bool:
+    def _ask_of_argument(self, value: Traced, test: Test, classes: Any = None) -> bool:
         if value._node.op != "placeholder":
             self._recorder.refuse(
-                f"asks whether a run-time value {test.replace('is i', 'is an i')}"
+                RefusalCode.ASKS_OF_VALUE,
+                question="is an instance" if test == "is instance" else test,
             )
         return self._recorder.ask(Question(str(value._node.target), test, classes))
 
@@ -163,7 +165,7 @@ class Watcher:
             elif isinstance(original, types.BuiltinFunctionType) and original.__module__ == "math":
                 shadow = self._on_numbers(original)
             else:
-                is_wrapped = (id(scope), name) in _symbolic_trace._wrapped_fns_to_patch
+                is_wrapped = torch_private.is_fx_wrapped(scope, name)
                 shadow = self._wrap(original, is_wrapped)
             if shadow is not original:
                 self.shadow(scope, name, shadow)
@@ -203,7 +205,7 @@ class Watcher:
         if type(value) is not Traced:
             return hasattr(value, name)
         if type_of(value) is not ValueType.TENSOR or not hasattr(Tensor, name):
-            self._recorder.refuse(f"asks whether a run-time value has .{name}")
+            self._recorder.refuse(RefusalCode.ASKS_OF_VALUE, question=f"has .{name}")
         return True
 
     def _getattr(self, value: Any, name: str, *default: Any) -> Any:
@@ -215,7 +217,7 @@ class Watcher:
 _SAMPLE_TENSOR = torch.empty(0)
 
 
-def _proxies_in(value: Any) -> list[Traced]:
+def _proxies_in(value: object) -> list[Traced]:
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):

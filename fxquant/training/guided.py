@@ -1,4 +1,4 @@
-"""Quantization-guided training: a penalty draws the float model to its grid."""
+"""Quantization-guided training: a penalty draws the float model to its quantized values."""
 
 import dataclasses
 from collections import deque
@@ -12,21 +12,26 @@ from fxquant.analysis import batches
 from fxquant.calibration import calibrate
 from fxquant.conversion import convert
 from fxquant.errors import ModelError
-from fxquant.layers.weighted import Layer, LayerCall, rounded_bias
+from fxquant.layers.bias import rounded_bias
+from fxquant.layers.weighted import Layer, LayerCall
 from fxquant.preparation.prepare import auto_prepare
-from fxquant.prepared.root import store_of
-from fxquant.prepared.sites import eval_layer_calls
+from fxquant.prepared.layer_calls import eval_layer_calls
+from fxquant.prepared.parts import parts_of
 from fxquant.spec.config import Config
 from fxquant.spec.targets import Target, resolve
+from fxquant.stored import Stored
 from fxquant.util import randomness
 from fxquant.util.copying import structural_copy
+from fxquant.util.torch_private import (
+    BatchNorm,
+    remove_forward_pre_hook,
+)
 from fxquant.util.values import Arguments
 
 _KEPT_BATCHES = 4
 _NORM_BITS = 8
 _PULL = 640  # chosen on held-out Fashion-MNIST images, for a weight of 0.1
 _FEWEST_AVERAGED = 512  # or the pull on a tiny tensor would drown the task's gradient
-_BATCH_NORM = nn.modules.batchnorm._BatchNorm
 
 
 class Penalties(NamedTuple):
@@ -36,24 +41,46 @@ class Penalties(NamedTuple):
     l2: Tensor
 
 
-class _RecentInputs:
+class _RecentInputs(Stored):
     """A forward pre-hook. Copies of the model carry it along, and are ignored."""
 
     def __init__(self, model: nn.Module) -> None:
         self.model_id, self.calls = id(model), deque[Arguments](maxlen=_KEPT_BATCHES)
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if id(module) == self.model_id and module.training:
             self.calls.append(Arguments(args, kwargs).map(Tensor.detach))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def _to_data(self) -> dict[str, Any]:
         return {"model_id": None, "calls": deque()}  # no training data goes into a saved model
 
 
-class GuidedTraining:
-    """Train ``model`` itself, and add ``sum(guided.losses())`` to its loss.
+class GuidedTraining(Stored):
+    """Train ``model`` itself, with a penalty that draws its weights to their quantized values.
 
     It keeps the last few training batches, to calibrate ``quantized_model()``, until ``close()``.
+
+    Args:
+        model: The float model.
+        config: By default, 4-bit weights.
+        target: A built-in name or a ``Target``.
+        quantization_weight: The factor on the weights' distance from their quantized values.
+        l2_weight: The factor on the sum of their squares.
+        quantize_biases: To 8 bits, or to the config's ``bias_bits``.
+        quantize_batch_norm: Its weight and bias, to 8 bits.
+        fold_batch_norm: Take the penalty on the folded weights.
+
+    Raises:
+        ModelError: The model has no weight to quantize.
+        ConfigError: The config does not suit the target.
+
+    Example:
+        >>> import torch, fxquant
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(8, 4)
+        >>> guided = fxquant.GuidedTraining(model)
+        >>> (model(x).square().mean() + sum(guided.losses())).backward()
+        >>> converted = guided.quantized_model()
+        >>> guided.close()
     """
 
     def __init__(
@@ -86,11 +113,11 @@ class GuidedTraining:
         self._hook = model.register_forward_pre_hook(self._inputs, with_kwargs=True)
 
     def _attach(self) -> None:
-        self._store = store_of(
+        self._parts = parts_of(
             auto_prepare(self.model, target=self.target, config=self.config), "GuidedTraining"
         )
-        self._buffers = list(self.model.buffers())  # moving a model replaces them
-        if not self._store.weights:
+        self._known_buffers = list(self.model.buffers())  # moving a model replaces them
+        if not self._parts.weights.all():
             raise ModelError(
                 "GuidedTraining found no weight to quantize. Check the model and keep_float."
             )
@@ -101,13 +128,13 @@ class GuidedTraining:
         self._inputs.calls.clear()
 
     def losses(self) -> Penalties:
-        """The distance of the weights from their grid, and their squared size."""
-        if list(map(id, self._buffers)) != list(map(id, self.model.buffers())):
+        """The distance of the weights from their quantized values, and their squared size."""
+        if list(map(id, self._known_buffers)) != list(map(id, self.model.buffers())):
             self._attach()
         distances, sizes = [], []
-        for site in self._sites():
-            distances += _distances_of(site, self.fold_batch_norm)
-            sizes.append(site.weight.float().square().sum())
+        for call in self._calls():
+            distances += _distances_of(call, self.fold_batch_norm)
+            sizes.append(call.weight.float().square().sum())
         for parameter in self._norm_parameters(self.model):
             distances.append(_distance(parameter, _rounded_norm(parameter), _NORM_BITS))
         distance, size = (torch.stack(terms).sum() for terms in (distances, sizes))
@@ -116,10 +143,15 @@ class GuidedTraining:
     def quantized_model(
         self, loader: Iterable[Any] | None = None, forward: batches.Forward | None = None
     ) -> fx.GraphModule:
-        """A converted copy of the model as it is now. Training is not disturbed.
+        """Return a converted copy of the model as it is now. Training is not disturbed.
 
-        It is calibrated on ``loader``, or else on the last training batches. Before there are
-        any, only its weights are quantized.
+        Args:
+            loader: Batches to calibrate on; by default, the last training batches. Before there
+                are any, only the weights are quantized.
+            forward: For an unusual kind of batch, a function that takes the model and a batch.
+
+        Raises:
+            CalibrationError: A batch is unusable.
         """
         config = self.config
         if loader is None and self._inputs.calls:
@@ -131,24 +163,23 @@ class GuidedTraining:
             }
             config = dataclasses.replace(config, activation_bits=None, overrides=overrides)
         model = structural_copy(self.model, clone=True)
-        for hooks in (model._forward_pre_hooks, model._forward_pre_hooks_with_kwargs):
-            hooks.pop(self._hook.id, None)
+        remove_forward_pre_hook(model, self._hook.id)
         for parameter in self._norm_parameters(model):
             parameter.detach().copy_(_rounded_norm(parameter))
         prepared = auto_prepare(model, target=self.target, config=config)
         if loader is not None:
             with randomness.kept():  # a shuffling loader draws from training's generator
-                calibrate(prepared, loader, forward, balance=False)  # which would move the grids
+                calibrate(prepared, loader, forward, balance=False)  # which would move the qparams
         return convert(prepared)
 
-    def _sites(self) -> Iterator[LayerCall]:
+    def _calls(self) -> Iterator[LayerCall]:
         """One for each weight: those in graphs, then those that only Python code uses."""
-        seen, store = set(), self._store
-        for site in eval_layer_calls(store):
-            if site.layer.name not in seen:
-                seen.add(site.layer.name)
-                yield site
-        for weight in store.weights.values():
+        seen, store = set(), self._parts.store
+        for call in eval_layer_calls(self._parts.regions.values()):
+            if call.layer.name not in seen:
+                seen.add(call.layer.name)
+                yield call
+        for weight in self._parts.weights.all():
             if (
                 weight.is_declared
                 and weight.name not in seen
@@ -156,31 +187,33 @@ class GuidedTraining:
             ):
                 yield LayerCall(
                     Layer(
-                        weight.default_layout(), store.find("weights", weight.name), store.switches
+                        weight.default_layout(), store.weight_quantizer(weight.name), store.switches
                     ),
                     tensor,
                 )
 
     def _norm_parameters(self, model: nn.Module) -> list[nn.Parameter]:
         norms = [
-            m for m in model.modules() if isinstance(m, _BATCH_NORM) and self.quantize_batch_norm
+            m for m in model.modules() if isinstance(m, BatchNorm) and self.quantize_batch_norm
         ]
         return [parameter for norm in norms for parameter in norm.parameters()]
 
 
-def _distances_of(site: LayerCall, folds: bool) -> list[Tensor]:
-    quantizer = site.layer.quantizer
-    rows, bias, grid, factor, _ = (site if folds else dataclasses.replace(site, norm=None)).fold()
-    rounded = quantizer.fake(rows, grid, factor) if folds else site.fake_rows()
+def _distances_of(call: LayerCall, folds: bool) -> list[Tensor]:
+    quantizer = call.layer.quantizer
+    rows, bias, qparams, fit, factor, _ = (
+        call if folds else dataclasses.replace(call, norm=None)
+    ).fold()
+    rounded = quantizer.fake_quantize(rows, qparams, fit, factor) if folds else call.fake_rows()
     distances = [_distance(rows, rounded, quantizer.format.bits)]
     if bias is not None and (bits := quantizer.format.bias_bits):
-        distances.append(_distance(bias, rounded_bias(bias, grid.scale, None, bits), bits))
+        distances.append(_distance(bias, rounded_bias(bias, qparams.scale, None, bits), bits))
     return distances
 
 
 def _distance(exact: Tensor, rounded: Any, bits: int) -> Tensor:
-    """A mean, as a sum would pin large layers to their grid and hardly move the small ones,
-    whose rounding does the most harm. Coarser grids pull harder."""
+    """A mean, as a sum would pin large layers to their steps and hardly move the small ones,
+    whose rounding does the most harm. Fewer bits pull harder."""
     distance = (exact.float() - rounded.detach()).abs().sum()
     return distance / max(exact.numel(), _FEWEST_AVERAGED) * _PULL / 2**bits
 

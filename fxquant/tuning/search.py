@@ -11,12 +11,14 @@ import torch
 from torch import nn
 
 from fxquant.analysis import batches
-from fxquant.analysis.comparison import compare
+from fxquant.analysis.comparison import Comparison, compare
+from fxquant.analysis.op_rows import collect
+from fxquant.analysis.size import stored_bytes
 from fxquant.calibration import calibrate
 from fxquant.errors import ConfigError
 from fxquant.preparation.prepare import auto_prepare
-from fxquant.report import inspect
-from fxquant.spec.config import Config
+from fxquant.prepared.parts import parts_of
+from fxquant.spec.config import Config, Override
 from fxquant.spec.targets import Target
 from fxquant.util.copying import structural_copy
 
@@ -35,9 +37,29 @@ def search_precision(
 ) -> Config:
     """Return ``config`` with a width for each layer: one of ``weight_bits``, or float.
 
-    Give ``metric``, where more is better, with ``max_drop``; or give ``max_bytes``. All layers
-    start at the fewest bits, and are widened in the order of the noise that this removes for
-    each byte that it costs. Bisection then finds how far to go.
+    All layers start at the fewest bits, and are widened in the order of the noise that this
+    removes for each byte that it costs. Bisection then finds how far to go.
+
+    Args:
+        model: The float model. It is not changed.
+        loader: Yields batches: tensors, ``(x, y)`` pairs or dicts.
+        forward: For any other kind of batch, a function that takes the model and a batch.
+        metric: Scores a model; more is better. Give it with ``max_drop``, or give ``max_bytes``.
+        max_drop: How far the score may fall below the float model's.
+        max_bytes: How large the quantized model may be.
+        weight_bits: The widths to choose from.
+        target: A built-in name or a ``Target``.
+        config: The settings to start from.
+
+    Raises:
+        ConfigError: There is no goal, there are two, or the goal cannot be met.
+        CalibrationError: ``loader`` is an iterator, or a batch is unusable.
+
+    Example:
+        >>> import torch, fxquant
+        >>> model, x = torch.nn.Sequential(torch.nn.Linear(4, 2)), torch.randn(8, 4)
+        >>> fxquant.search_precision(model, [x], max_bytes=16).overrides
+        {'0': {'weight_bits': 8}}
     """
     if (metric is None) != (max_drop is None) or (metric is None) == (max_bytes is None):
         raise ConfigError("search_precision() takes either metric with max_drop, or max_bytes.")
@@ -74,7 +96,8 @@ def search_precision(
         return after(count)
 
     def size(count: int) -> int:
-        return inspect(model, target=target, config=after(count)).summary["quantized_bytes"]
+        parts = parts_of(auto_prepare(model, None, target, after(count)), "search_precision")
+        return stored_bytes(parts, collect(parts)[0])[1]
 
     if (count := bisect.bisect_right(counts, max_bytes or 0, key=size) - 1) < 0:
         raise ConfigError(
@@ -84,12 +107,12 @@ def search_precision(
     return after(count)
 
 
-def _widenings(widths: list[int], noises: list[Any]) -> list[tuple[str, Any]]:
+def _widenings(widths: list[int], noises: list[Comparison]) -> list[tuple[str, Override]]:
     """Each step that makes one layer wider, the most rewarding first."""
     powers = [
         {layer.name: 10 ** (-layer.alone_db / 10) for layer in noise.layers} for noise in noises
     ]
-    levels = [*({"weight_bits": width} for width in widths[1:]), "float"]
+    levels: list[Override] = [*({"weight_bits": width} for width in widths[1:]), "float"]
     ranked = []
     for layer in noises[0].layers:
         power = [p.get(layer.name, 0.0) for p in powers] + [0.0]

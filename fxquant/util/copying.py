@@ -14,6 +14,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fxquant.util.torch_private import (
+    COMPILED_CALL,
+    COMPILED_CHILD,
+    child_table,
+    is_compiled_wrapper,
+)
+
 T = TypeVar("T")
 _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 
@@ -42,7 +49,7 @@ class _Copier:
     def __init__(self, clone: bool, bare: bool) -> None:
         self.clone, self.bare = clone, bare
         self.copies: dict[int, Any] = {}
-        self.temporaries: list[Any] = []  # kept alive, or their ids would be used again
+        self.temporaries: list[object] = []  # kept alive, or their ids would be used again
 
     def copy(self, value: Any) -> Any:
         kind = type(value)
@@ -65,14 +72,14 @@ class _Copier:
             new = self.copies[id(value)] = object.__new__(kind)
             vars(new).update({name: self.copy(item) for name, item in vars(value).items()})
             # A compiled call is bound to the original module.
-            vars(new).pop("_compiled_call_impl", None)
-            if isinstance(value, nn.Module) and type(value).__name__ == "OptimizedModule":
-                vars(new)["forward"] = new._modules["_orig_mod"].__call__
+            vars(new).pop(COMPILED_CALL, None)
+            if is_compiled_wrapper(value):
+                vars(new)["forward"] = child_table(new)[COMPILED_CHILD].__call__
         else:
             new = self.copies[id(value)] = self._copy_other(value)
         return new
 
-    def _copied_by_attributes(self, value: Any) -> bool:
+    def _copied_by_attributes(self, value: object) -> bool:
         if isinstance(value, nn.Module | Owned):
             return not isinstance(value, torch.jit.ScriptModule)
         is_record = dataclasses.is_dataclass(value) and not isinstance(value, type | dict)

@@ -9,7 +9,7 @@ import numpy
 import torch
 
 
-def outside_torch() -> tuple[Any, ...]:
+def outside_torch() -> tuple[object, ...]:
     """A comparable picture of Python's and NumPy's generators."""
     state: Any = numpy.random.get_state()
     return random.getstate(), state[1].tobytes(), state[2]

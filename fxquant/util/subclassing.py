@@ -1,47 +1,55 @@
 """Gives a module more behaviour, while it stays an instance of the user's class."""
 
 import copy
-import functools
 from typing import Any, Self
+from weakref import WeakValueDictionary
 
 from torch import nn
+
+from fxquant.stored import ByName
+
+# By the ids of their parts, which they keep alive. They go when their last instance goes.
+_joined_classes = WeakValueDictionary[tuple[int, ...], type]()
 
 
 class Mixin:
     """Goes before the user's class. The joined class is rebuilt when unpickling."""
 
-    _fxquant_recipe: tuple[Any, ...]  # the user's class, then each (mixin, after) added to it
+    _fxquant_classes: tuple[Any, ...]  # the user's class, then each mixin added to it
+    _fxquant_after: tuple[type, ...] = ()  # more bases, which the user's class overrides
 
-    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _blank, self._fxquant_recipe, self.__getstate__()
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        cls, *mixins = self._fxquant_classes
+        return ByName(blank_module), (cls, *map(ByName, mixins)), self.__getstate__()
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
-        new = memo[id(self)] = _blank(*self._fxquant_recipe)
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        new = memo[id(self)] = blank_module(*self._fxquant_classes)
         new.__setstate__(copy.deepcopy(self.__getstate__(), memo))
         return new
 
     def __copy__(self) -> Self:
-        new = _blank(*self._fxquant_recipe)
+        new = blank_module(*self._fxquant_classes)
         vars(new).update(vars(self))
         return new
 
 
-@functools.cache
-def _joined(cls: type, *additions: tuple[type, tuple[type, ...]]) -> type:
-    if not additions:
+def joined(cls: type, *mixins: type[Mixin]) -> type:
+    if not mixins:
         return cls
-    base, (mixin, after) = _joined(cls, *additions[:-1]), additions[-1]
+    key = id(cls), *map(id, mixins)
+    if (known := _joined_classes.get(key)) is not None:
+        return known
+    base, mixin, after = joined(cls, *mixins[:-1]), mixins[-1], mixins[-1]._fxquant_after
     bases = (mixin, *after, base) if after and issubclass(after[0], base) else (mixin, base, *after)
     namespace = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-    return type(cls)(cls.__name__, bases, namespace | {"_fxquant_recipe": (cls, *additions)})
+    new = type(cls)(cls.__name__, bases, namespace | {"_fxquant_classes": (cls, *mixins)})
+    return _joined_classes.setdefault(key, new)
 
 
-def _blank(*recipe: Any) -> Any:
-    return object.__new__(_joined(*recipe))
+def blank_module(cls: type, *mixins: type[Mixin]) -> Any:
+    return object.__new__(joined(cls, *mixins))
 
 
-def extend(module: nn.Module, mixin: type[Mixin], *after: type) -> None:
-    """``after`` are classes that the user's class overrides."""
-    recipe = module._fxquant_recipe if isinstance(module, Mixin) else (type(module),)
-    addition: Any = mixin, after
-    module.__class__ = _joined(*recipe, addition)
+def extend(module: nn.Module, mixin: type[Mixin]) -> None:
+    classes = module._fxquant_classes if isinstance(module, Mixin) else (type(module),)
+    module.__class__ = joined(*classes, mixin)

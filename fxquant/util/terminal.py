@@ -2,20 +2,19 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 
-def plain(value: Any, style: str = "") -> Text:
+def plain(value: object, style: str = "") -> Text:
     """Control characters are spelled out, so that a name cannot drive the terminal."""
     text = "" if value is None else str(value)
     return Text("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), style)
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     result = Table(box=None, pad_edge=False, show_header=any(header))
     for title in header:
         result.add_column(plain(title), overflow="fold")

@@ -1,13 +1,227 @@
-"""The one door to torch's private names."""
+"""The one door to torch's private names. Each has a test, so a change in torch shows here first."""
 
-from typing import Any
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, TypeVar
 
+import torch
+from torch import Tensor, nn
+from torch.fx import _symbolic_trace
 from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.spectral_norm import (
+    SpectralNorm,
+    SpectralNormLoadStateDictPreHook,
+    SpectralNormStateDictHook,
+)
 from torch.nn.utils.weight_norm import WeightNorm
+from torch.utils import checkpoint
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Hooks = dict[int, Callable[..., Any]]
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Convolution = nn.modules.conv._ConvNd
+OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
+
+COMPILED_CHILD = "_orig_mod"  # where torch.compile's wrapper keeps the model
+COMPILED_CALL = "_compiled_call_impl"  # what Module.compile() binds to a module
+GRAPH_ATTRIBUTE, CODE_ATTRIBUTE = "_graph", "_code"  # what GraphModule's methods read
+# Private functions and arguments that a torch function mode or an exported graph shows by name.
+ASSERT, SET_GRAD_ENABLED, STACK_LEVEL = "_assert", "_set_grad_enabled", "_stacklevel"
+RNN_HOUSEKEEPING = ("_cudnn_rnn_flatten_weight", "_use_cudnn_rnn")
+UNSAFE_VIEW, NEAREST_EXACT = "_unsafe_view", "_upsample_nearest"
+# Torch's own frames that wrap a user's function, by file and function.
+CONTEXT_DECORATOR_FRAME = ("_contextlib.py", "decorate_context")
+AUTOCAST_DECORATOR_FRAME = ("autocast_mode.py", "decorate_autocast")
+COMPILER_DISABLED_FRAME = ("_compile.py", "inner")
+COMPILED_FRAME = ("eval_frame.py", "compile_wrapper")
 
 
-def rebuilt_by(hook: Any) -> str | None:
+def is_compiled_wrapper(value: object) -> bool:
+    """Whether it is what ``torch.compile(module)`` returns."""
+    compiler = sys.modules.get("torch._dynamo.eval_frame")  # slow to import, if nothing has yet
+    return compiler is not None and isinstance(value, compiler.OptimizedModule)
+
+
+def child_table(module: nn.Module) -> dict[str, Any]:
+    """The live table of a module's children, with repeats and None."""
+    return module._modules
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """The live set of the buffers that a state_dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def tables_in(attributes: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The children, parameters and buffers in a module's pickled ``__dict__``."""
+    return attributes["_modules"], attributes["_parameters"], attributes["_buffers"]
+
+
+def forward_pre_hooks(module: nn.Module) -> Hooks:
+    return module._forward_pre_hooks
+
+
+def forward_hooks(module: nn.Module) -> Hooks:
+    return module._forward_hooks
+
+
+def has_hooks_after_input(module: nn.Module) -> bool:
+    """Whether a module has a forward hook or a backward hook."""
+    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+
+
+def remove_forward_pre_hook(module: nn.Module, key: int) -> None:
+    """For a copy of a module, which the hook's handle does not know."""
+    module._forward_pre_hooks.pop(key, None)
+    module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def remove_spectral_norm_state_hooks(module: nn.Module) -> None:
+    kinds = (SpectralNormStateDictHook, SpectralNormLoadStateDictPreHook)
+    for hooks in (module._state_dict_hooks, module._load_state_dict_pre_hooks):
+        for key, hook in list(hooks.items()):
+            if isinstance(getattr(hook, "hook", hook), kinds):
+                del hooks[key]
+
+
+def remove_load_hooks(module: nn.Module) -> None:
+    module._load_state_dict_pre_hooks.clear()
+
+
+def rebuilt_by(hook: object) -> str | None:
+    """The name of the tensor that a pruning or norm hook computes before each forward."""
     if isinstance(hook, BasePruningMethod):
         return hook._tensor_name
     return hook.name if isinstance(hook, (SpectralNorm, WeightNorm)) else None
+
+
+def refresh_rnn_weights(module: nn.RNNBase) -> None:
+    module._init_flat_weights()
+
+
+class ModuleEvents:
+    """Goes before ``nn.Module``, and gives public names to the private methods that we extend."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        return super()._apply(self.on_move(fn), *args, **kwargs)  # type: ignore[misc]
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        self.before_load(state, prefix)
+        super()._load_from_state_dict(state, prefix, *args)  # type: ignore[misc]
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)  # type: ignore[misc]
+        self.after_save(state, prefix)
+
+    def on_move(self, convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """Returns what ``to()`` and its kin will apply to each tensor."""
+        return convert
+
+    def before_load(self, state: dict[str, Any], prefix: str) -> None:
+        """May change ``state``, also for the module's children."""
+
+    def after_save(self, state: dict[str, Any], prefix: str) -> None:
+        """May change the module's own entries in ``state``."""
+
+
+def root_events(
+    on_move: Callable[[Any, Callable[[Tensor], Tensor]], None],
+    before_load: Callable[[Any, dict[str, Any], str], None],
+) -> type:
+    """As ``ModuleEvents``, for a user's class, to which no public name may be added."""
+
+    class RootEvents:
+        def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+            on_move(self, fn)
+            return super()._apply(fn, *args, **kwargs)  # type: ignore[misc]
+
+        def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+            before_load(self, state, prefix)
+            super()._load_from_state_dict(state, prefix, *args)  # type: ignore[misc]
+
+    return RootEvents
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    module._apply(convert)
+
+
+class ReplicatesAsModule:
+    """Goes before ``GraphModule``, whose own way to replicate rebuilds the class."""
+
+    _replicate_for_data_parallel = nn.Module._replicate_for_data_parallel
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def hidden_from_compiler(function: Function) -> Function:
+    """As ``torch.compiler.disable``, which would import the whole compiler at once."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def copy_each(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    torch._foreach_copy_(list(destinations), list(sources))
+
+
+def operator_schemas(name: str) -> list[torch.FunctionSchema]:
+    return torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+
+
+def is_tensor_type(schema_type: object) -> bool:
+    return isinstance(schema_type, torch.TensorType)
+
+
+def is_tensor_list_type(schema_type: object) -> bool:
+    return isinstance(schema_type, torch.ListType) and is_tensor_type(schema_type.getElementType())
+
+
+def holds_tensor_type(schema_type: Any) -> bool:
+    return is_tensor_type(schema_type) or any(map(holds_tensor_type, schema_type.containedTypes()))
+
+
+def is_fx_wrapped(scope: dict[str, Any], name: str) -> bool:
+    """Whether ``torch.fx.wrap`` has marked a name in a module's globals."""
+    return (id(scope), name) in _symbolic_trace._wrapped_fns_to_patch
+
+
+def checkpoint_entries() -> list[tuple[object, str]]:
+    """Where activation checkpointing takes its function. Each is looked up on every use."""
+    name = "_checkpoint_without_reentrant_generator"
+    name = f"{name}_impl" if hasattr(checkpoint, f"{name}_impl") else name
+    return [(checkpoint, name), (checkpoint.CheckpointFunction, "apply")]
+
+
+def cpu_has_vnni() -> bool:
+    return torch.cpu._is_vnni_supported()
+
+
+@contextlib.contextmanager
+def sizes_of_one_stay_dynamic() -> Iterator[None]:
+    """Otherwise ``torch.export`` takes an example's batch of one for a constant."""
+    from torch.fx.experimental import _config
+
+    with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        yield
+
+
+def drop_input_checks(program: "torch.export.ExportedProgram") -> None:
+    """No file keeps these checks of input sizes, and torch 2.9 cannot run its own for *args."""
+    getattr(program, "_guards_code", []).clear()
+
+
+def decomposed_quantization_ops() -> Any:
+    import torch.ao.quantization.fx._decomposed  # registers them
+
+    return torch.ops.quantized_decomposed

@@ -2,23 +2,25 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import numpy
 from torch import Tensor
 
 from fxquant.errors import ModelError
+from fxquant.stored import Stored
 
 
 @dataclasses.dataclass(frozen=True)
-class Arguments:
+class Arguments(Stored):
     """The arguments of one call of a model."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, example_inputs: Any) -> "Arguments":
+    def of(cls, example_inputs: object) -> "Arguments":
         if isinstance(example_inputs, Tensor):
             return cls((example_inputs,), {})
         if isinstance(example_inputs, tuple):
@@ -39,7 +41,7 @@ class Arguments:
         return model(*own.args, **own.kwargs)
 
 
-def _is_record(value: Any) -> bool:
+def _is_record(value: object) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type)
 
 
@@ -70,3 +72,21 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
         return dataclasses.replace(value, **map_tensors(fields, function))
     mapped = {key: map_tensors(item, function) for key, item in value.items()}
     return OrderedDict(mapped) if isinstance(value, OrderedDict) else mapped
+
+
+def structure_of(value: object) -> Hashable:
+    """Equal for values that differ at most in their tensors' elements."""
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    if isinstance(value, Mapping):
+        return type(value), *((key, structure_of(item)) for key, item in value.items())
+    if isinstance(value, list | tuple | set):
+        return type(value), *map(structure_of, value)
+    if isinstance(value, numpy.ndarray):
+        return value.shape, value.dtype, value.tobytes()
+    if _is_record(value):
+        fields = dataclasses.fields(value)  # type: ignore[arg-type]
+        return type(value), *(structure_of(getattr(value, field.name)) for field in fields)
+    if isinstance(value, Hashable):
+        return type(value), value
+    return type(value), structure_of(vars(value)) if hasattr(value, "__dict__") else object()

@@ -32,7 +32,7 @@ def test_with_power_of_two_scales_training_is_the_hardware_bit_for_bit(rounding,
         rounding=rounding,
     )
     prepared, x = calibrated(convolutions(), images(), target=chip), images()
-    assert torch.equal(prepared(x), fxquant.lower(fxquant.convert(prepared), x)(x))
+    assert torch.equal(prepared(-x), fxquant.lower(fxquant.convert(prepared), x)(-x))
 
 
 @pytest.mark.parametrize("bits", [(1, 8), (2, 4), (3, 2), (4, 12), (8, 16)])
@@ -42,7 +42,7 @@ def test_any_width_deploys_as_simulated(bits, symmetric):
     converted = fxquant.convert(
         prepared := calibrated(convolutions(), x, target="reference", config=config)
     )
-    assert sqnr(prepared(x), fxquant.lower(converted, x)(x)) > 35
+    assert sqnr(prepared(-x), fxquant.lower(converted, x)(-x)) > 35
     assert all(len(row.unique()) <= 2 ** bits[0] for row in converted[3].weight)
 
 

@@ -20,8 +20,10 @@ def test_the_runtime_is_as_close_to_float_as_the_simulation(target, name):
     pytest.importorskip({"openvino": "openvino", "xnnpack": "executorch"}.get(target, "torch"))
     model, x = zoo.build(name)
     converted = fxquant.convert(calibrated(model, x, target=target))
-    output = fxquant.lower(converted, x)(x)
-    assert type(output) is type(model(x))
-    exact, simulated, deployed = joined(model(x)), joined(converted(x)), joined(output)
+    lowered, other = fxquant.lower(converted, x), torch.randn_like(x)
+    assert type(output := lowered(other)) is type(model(other))
+    exact, simulated, deployed = joined(model(other)), joined(converted(other)), joined(output)
     assert sqnr(exact, deployed) > sqnr(exact, simulated) - 3
     assert sqnr(simulated, deployed) > sqnr(exact, simulated) - 3
+    # Where outputs hardly depend on the input, replaying the example's would pass the above.
+    assert sqnr(simulated, deployed) > sqnr(simulated, joined(lowered(x))) + 3

@@ -51,8 +51,8 @@ def test_batch_and_size_are_dynamic_on_request(tmp_path):
 def test_transposed_convolutions_become_plain_ones(options, tmp_path):
     x = torch.randn(2, 4, 5, 6)
     converted = exported(nn.ConvTranspose2d(4, 6, **options), x, tmp_path / "m.onnx")
-    outputs, ops = run_onnx(tmp_path / "m.onnx", x)
-    assert sqnr(converted(x), outputs) > 50 and "QLinearConv" in ops
+    outputs, ops = run_onnx(tmp_path / "m.onnx", -x)
+    assert sqnr(converted(-x), outputs) > 50 and "QLinearConv" in ops
 
 
 def test_narrow_weights_are_packed_and_narrow_activations_are_kept(tmp_path):
@@ -73,15 +73,16 @@ def test_weights_alone_can_be_quantized(tmp_path):
         fxquant.auto_prepare(model, config=fxquant.Config(activation_bits=None))
     )
     fxquant.export(converted, tmp_path / "m.onnx", x)
-    assert sqnr(converted(x), run_onnx(tmp_path / "m.onnx", x)[0]) > 80
+    assert sqnr(converted(-x), run_onnx(tmp_path / "m.onnx", -x)[0]) > 80
     assert 30 < sqnr(model(x), converted(x)) < 80
 
 
 def test_a_large_model_uses_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr("fxquant.backends.onnx._LARGEST_SINGLE_FILE", 100)
-    converted = exported(Small(), x := images(), tmp_path / "m.onnx")
+    monkeypatch.setattr("fxquant.backends.onnx.writing._LARGEST_SINGLE_FILE", 100)
+    exported(Small(), x := images(), tmp_path / "m.onnx")
+    converted = exported(Small(), x, tmp_path / "m.onnx")  # which replaces both files
     assert sorted(file.name for file in tmp_path.iterdir()) == ["m.onnx", "m.onnx.data"]
-    assert sqnr(converted(x), run_onnx(tmp_path / "m.onnx", x)[0]) > 30
+    assert sqnr(converted(-x), run_onnx(tmp_path / "m.onnx", -x)[0]) > 30
 
 
 def test_a_target_that_claims_too_much_is_caught_at_export(tmp_path):
@@ -105,9 +106,9 @@ def test_a_lowered_model_takes_other_shapes():
 def test_torchs_own_exporters_take_a_converted_model(name):
     model, x = zoo.build(name)
     converted = fxquant.convert(calibrated(model, x))
-    assert sqnr(converted(x), torch.export.export(converted, (x,)).module()(x)) > 60
+    assert sqnr(converted(-x), torch.export.export(converted, (x,)).module()(-x)) > 60
     if hasattr(torch.jit, "trace"):
-        assert sqnr(converted(x), torch.jit.trace(converted, x)(x)) > 60
+        assert sqnr(converted(-x), torch.jit.trace(converted, x)(-x)) > 60
 
 
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino"])
@@ -123,7 +124,7 @@ def test_what_is_float_in_the_plan_is_not_made_integer_by_the_runtime(target, mi
         with pytest.raises(fxquant.ExportError, match="differs"):
             fxquant.lower(converted, x)
     else:
-        assert sqnr(converted(x), fxquant.lower(converted, x)(x)) > 48
+        assert sqnr(converted(other := x.flip(1)), fxquant.lower(converted, x)(other)) > 48
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
@@ -133,7 +134,7 @@ def test_attention_on_five_axes_exports(is_causal, tmp_path):
 
     x = torch.randn(2, 2, 2, 5, 4)
     converted = exported(Net(attend, qkv=nn.Linear(4, 12)), x, tmp_path / "m.onnx")
-    assert sqnr(converted(x), run_onnx(tmp_path / "m.onnx", x)[0]) > 80
+    assert sqnr(converted(-x), run_onnx(tmp_path / "m.onnx", -x)[0]) > 80
 
 
 def test_a_3d_convolution_without_a_bias_exports(tmp_path):

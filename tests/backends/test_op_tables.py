@@ -9,6 +9,7 @@ from support.checks import Net, calibrated, rows, run_onnx
 from torch import nn
 
 import fxquant
+from fxquant.prepared.parts import parts_of
 from fxquant.spec import targets
 
 WIDTH = 8
@@ -92,20 +93,21 @@ def test_op_runs_in_integers_within_one_step(target, kind, after, tmp_path):
     prepared = calibrated(model, x, example=True, method="minmax", target=target)
     assert all(row["status"] != "float" for row in rows(prepared).values())
     converted = fxquant.convert(prepared)
+    example, x = x, x.flip(0, 1)  # other values in each place, within the same ranges
     simulated = converted(x)
-    deployed = RUNNERS[fxquant.Target.named(target).runtime](converted, x, tmp_path, kind)
+    deployed = RUNNERS[fxquant.Target.named(target).runtime](converted, example, x, tmp_path)
     step = (simulated.max().clamp_min(0) - simulated.min().clamp_max(0)) / 255
     assert (deployed - simulated).abs().max() <= 1.05 * step
 
 
-def on_onnxruntime(converted, x, folder, kind):
+def on_onnxruntime(converted, example, x, folder):
     from fxquant.backends.onnx.session import kernels_saturate
 
-    if converted.fxquant.target.weight_limit > 64 and kernels_saturate():
+    if parts_of(converted, "test").target.weight_limit > 64 and kernels_saturate():
         with pytest.raises(fxquant.ExportError, match="saturate"):
-            fxquant.lower(converted, x)
+            fxquant.lower(converted, example)
         pytest.skip("this CPU has no VNNI")
-    fxquant.export(converted, folder / "m.onnx", x)
+    fxquant.export(converted, folder / "m.onnx", example)
     (output,), ops = run_onnx(folder / "m.onnx", x)
     # Nothing leaves the integers on the way.
     assert ops.count("QuantizeLinear") == 1 and ops.count("DequantizeLinear") <= 1
@@ -113,10 +115,10 @@ def on_onnxruntime(converted, x, folder, kind):
     return output
 
 
-def on_openvino(converted, x, folder, kind):
-    from fxquant.backends import openvino
+def on_openvino(converted, example, x, folder):
+    from fxquant.backends.openvino import writing as openvino
 
-    fxquant.export(converted, folder / "m.xml", x)
+    fxquant.export(converted, folder / "m.xml", example)
     compiled = openvino.compiled(folder / "m.xml")
     infos = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
     layers = [i for i in infos if i["layerType"].astype(str) in ("Convolution", "FullyConnected")]
@@ -124,10 +126,10 @@ def on_openvino(converted, x, folder, kind):
     return openvino.runner(compiled)([x])[0]
 
 
-def on_xnnpack(converted, x, folder, kind):
+def on_xnnpack(converted, example, x, folder):
     from executorch.backends.xnnpack.serialization import xnnpack_graph_serialize as serializer
 
-    from fxquant.backends import xnnpack
+    from fxquant.backends.xnnpack import writing as xnnpack
 
     graphs, convert_to_flatbuffer = [], serializer.convert_to_flatbuffer
     with pytest.MonkeyPatch.context() as patch:  # only to see what the delegate is given
@@ -136,7 +138,7 @@ def on_xnnpack(converted, x, folder, kind):
             "convert_to_flatbuffer",
             lambda g: graphs.append(g) or convert_to_flatbuffer(g),
         )
-        fxquant.export(converted, folder / "m.pte", x)
+        fxquant.export(converted, folder / "m.pte", example)
     kernels = [
         (g, node.xnode_union)
         for g in graphs
@@ -150,8 +152,8 @@ def on_xnnpack(converted, x, folder, kind):
     return xnnpack.runner((folder / "m.pte").read_bytes())([x])[0]
 
 
-def on_x86(converted, x, folder, kind):
-    lowered = fxquant.lower(converted, x)
+def on_x86(converted, example, x, folder):
+    lowered = fxquant.lower(converted, example)
     with torch.profiler.profile() as profile:
         output = lowered(x)
     names = {event.name for event in profile.events()}
@@ -160,11 +162,11 @@ def on_x86(converted, x, folder, kind):
     return output
 
 
-def on_reference(converted, x, folder, kind):
-    fxquant.export(converted, folder / "m.json", x)
+def on_reference(converted, example, x, folder):
+    fxquant.export(converted, folder / "m.json", example)
     ops = [node["op"] for node in json.loads((folder / "m.json").read_text())["nodes"]]
     assert "layer" in ops and "float" not in ops and ops.count("quantize") == 1
-    return fxquant.lower(converted, x)(x)
+    return fxquant.lower(converted, example)(x)
 
 
 RUNNERS = {

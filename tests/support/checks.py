@@ -1,6 +1,8 @@
 """The promises, as assertions."""
 
 import math
+import subprocess
+import sys
 import warnings
 
 import onnx
@@ -105,3 +107,13 @@ class Small(nn.Module):
 
 def images(count=4, size=8):
     return torch.randn(count, 3, size, size)
+
+
+def install(folder, files):
+    """Installs a project of these files with pip. Returns where, for PYTHONPATH."""
+    (source := folder / "source").mkdir()
+    for name, text in files.items():
+        (source / name).write_text(text)
+    flags = ["-q", "--no-deps", "--no-build-isolation", "--no-compile", "--target", folder / "site"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *flags, source], check=True)
+    return folder / "site"

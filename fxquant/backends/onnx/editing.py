@@ -84,6 +84,6 @@ def _redirect(old: ir.Value, new: ir.Value, uses: Sequence[Any]) -> None:
             outputs[index] = new
 
 
-def same_grid(first: ir.Node, second: ir.Node) -> bool:
+def same_qparams(first: ir.Node, second: ir.Node) -> bool:
     pairs = zip(map(array_of, first.inputs[1:]), map(array_of, second.inputs[1:]), strict=True)
     return all(a.dtype == b.dtype and numpy.array_equal(a, b) for a, b in pairs)

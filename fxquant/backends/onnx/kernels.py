@@ -49,7 +49,7 @@ def choose_integer_ops(graph: ir.Graph) -> None:
 
 
 def _hard_sigmoid_as_add(graph: ir.Graph, node: ir.Node) -> None:
-    """x + 3, saturated to a grid from 0 to 6, has the codes of hardsigmoid(x) from 0 to 1."""
+    """x + 3, saturated to a range from 0 to 6, has the codes of hardsigmoid(x) from 0 to 1."""
     quantize = editing.only_user(node.outputs[0], "QuantizeLinear")
     if quantize is None or not numpy.isclose(array_of(quantize.inputs[1]), 1 / 255):
         return

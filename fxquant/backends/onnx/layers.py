@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.layers.integer import IntegerLayer
-from fxquant.layers.weighted import compute
-from fxquant.prepared.root import store_of
+from fxquant.layers.weighted import Options, compute
+from fxquant.prepared.parts import parts_of
 
 
 def respell(model: nn.Module) -> None:
-    for layer in store_of(model, "export").all_of(IntegerLayer):
+    for layer in parts_of(model, "export").store.all_of(IntegerLayer):
         if layer.layout.kind == "linear":
             layer.__class__ = _MatrixLinear
         elif layer.layout.kind == "conv_transpose2d":
@@ -21,7 +21,9 @@ def respell(model: nn.Module) -> None:
 class _MatrixLinear(IntegerLayer):
     """Gemm takes an integer bias and a weight in rows, but only two axes."""
 
-    def run(self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Any) -> Tensor:
+    def run(
+        self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options
+    ) -> Tensor:
         rows = self.rows(outputs).to(x.dtype)
         bias = rows.new_zeros(len(rows)) if bias is None else bias
         if x.dim() == 2:
@@ -32,7 +34,9 @@ class _MatrixLinear(IntegerLayer):
 class _SubPixel(IntegerLayer):
     """A transposed convolution is a plain one for each phase of the stride, interleaved."""
 
-    def run(self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Any) -> Tensor:
+    def run(
+        self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options
+    ) -> Tensor:
         stride, padding, extra, dilation = (
             _pair(options.get(name, usual))
             for name, usual in (

@@ -21,7 +21,7 @@ def move_integers(graph: ir.Graph) -> None:
             continue
         if node.op_type == "Shape":
             node.replace_input_with(0, source.inputs[0])
-        elif node.op_type == "QuantizeLinear" and editing.same_grid(source, node):
+        elif node.op_type == "QuantizeLinear" and editing.same_qparams(source, node):
             editing.replace(node.outputs[0], source.inputs[0])  # type: ignore[arg-type]
         elif _adapt_to_integers(node, source):
             node.replace_input_with(0, source.inputs[0])

@@ -1,19 +1,16 @@
 """Runs ONNX files in ONNX Runtime."""
 
 import functools
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy
 import onnx.parser
+import onnxruntime
 import torch
 from torch import Tensor
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-import onnxruntime
-
-from fxquant.deployment.capture import Runner
+from fxquant.deployment.protocol import Runner
 from fxquant.errors import ExportError, first_line
 
 _PROBE = """

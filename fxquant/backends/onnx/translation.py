@@ -8,17 +8,21 @@ import onnx_ir as ir
 import torch
 from onnxscript import opset21 as op
 from torch import Tensor
+from torch.export import ExportedProgram
 
 import fxquant.layers.integer  # noqa: F401 - defines torch.ops.fxquant
 
 OPSET = 21
+Value = Any  # the exporter reads these functions' annotations, and takes Any for any tensor
 
 
-def _constant(value: Any, dtype: Any) -> Any:
+def _constant(value: object, dtype: str) -> Value:
     return op.Constant(value=ir.tensor(numpy.array(value, dtype)))
 
 
-def _requantize(x: Any, scale: float, zero_point: int, first: int, last: int, rounding: str) -> Any:
+def _requantize(
+    x: Value, scale: float, zero_point: int, first: int, last: int, rounding: str
+) -> Value:
     dtype = f"{'' if first < 0 else 'u'}int{8 if last - first < 256 else 16}"
     parameters = _constant(scale, "float32"), _constant(zero_point, dtype)
     is_float32 = x.dtype == ir.DataType.FLOAT
@@ -29,7 +33,7 @@ def _requantize(x: Any, scale: float, zero_point: int, first: int, last: int, ro
     return y if is_float32 else op.Cast(y, to=x.dtype)
 
 
-def _dequantize(codes: Any, scale: Any, zero_point: Any = None) -> Any:
+def _dequantize(codes: Value, scale: Value, zero_point: Value | None = None) -> Value:
     count = scale.shape[0]
     zero_point = _constant([0] * count, "int8") if zero_point is None else zero_point
     if count == 1:
@@ -43,7 +47,7 @@ TABLE: dict[Any, Callable[..., Any]] = {
 }
 
 
-def with_plain_attention(program: Any) -> Any:
+def with_plain_attention(program: ExportedProgram) -> ExportedProgram:
     """The exporter translates attention on four axes only. Any other is spelled out."""
     attention = torch.ops.aten.scaled_dot_product_attention.default
     calls = program.graph.find_nodes(op="call_function", target=attention)

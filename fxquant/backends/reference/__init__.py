@@ -1,32 +1,31 @@
 """The integer format for custom hardware: a JSON graph, its tensors, and an interpreter of it."""
 
-import json
 from pathlib import Path
+from types import MappingProxyType
 
-import safetensors.torch
-from torch import nn
+from fxquant.deployment.protocol import Backend, BackendJob, Runner
+from fxquant.stored import keep_version_1_names
 
-from fxquant.backends.reference.builder import build
-from fxquant.backends.reference.interpreter import Interpreter
-from fxquant.deployment import capture
-from fxquant.deployment.capture import ExportOptions, Runner
-from fxquant.util.values import Arguments
+keep_version_1_names(globals())
 
 
-def write(model: nn.Module, path: Path, example: Arguments, options: ExportOptions) -> Runner:
-    document, tensors = build(model, example)
-    if options.test_vectors:
-        values = Interpreter(document, tensors).values(capture.flat_inputs(example))
-        tensors |= {f"vectors/{name}": value for name, value in values.items()}
-    graph_file, tensor_file = path.with_suffix(".json"), path.with_suffix(".safetensors")
-    document["tensors"] = tensor_file.name
-    graph_file.write_text(json.dumps(document, indent=1, allow_nan=False), encoding="utf-8")
-    safetensors.torch.save_file(
-        {k: t.contiguous().clone() for k, t in tensors.items()}, tensor_file
-    )
-    stored = safetensors.torch.load(tensor_file.read_bytes())
-    return Interpreter(json.loads(graph_file.read_text("utf-8")), stored).run
+class Reference(Backend):
+    suffixes = portable_suffixes = (".json", ".safetensors")
+    options = MappingProxyType({"test_vectors": False})
+    extra = "reference"
+    rounding_modes = ("half_even", "half_up", "half_away", "floor")
 
+    def write(self, job: BackendJob, path: Path) -> Runner:
+        from fxquant.backends.reference import writing
 
-def compile_model(model: nn.Module, example: Arguments) -> Runner:
-    return Interpreter(*build(model, example)).run
+        return writing.write(job, path)
+
+    def compile(self, job: BackendJob) -> Runner:
+        from fxquant.backends.reference import builder, interpreter
+
+        return interpreter.Interpreter(*builder.build(job)).run
+
+    def owns(self, companion: Path, named: Path) -> bool:
+        from fxquant.backends.reference import writing
+
+        return writing.is_ours(companion, named)

@@ -1,45 +1,53 @@
 """Builds the integer format from a model's ATen graph. docs/runtimes/reference.md defines it."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from fxquant.backends.reference import kernels
-from fxquant.backends.reference.document import Document, Grid, Value
-from fxquant.backends.reference.encoding import encode
+from fxquant.backends.reference.arguments import encode
+from fxquant.backends.reference.document import Document, Encoding, Value
 from fxquant.deployment import capture
+from fxquant.deployment.protocol import BackendJob
 from fxquant.errors import ExportError
 from fxquant.layers.integer import IntegerLayer
-from fxquant.prepared.root import store_of
-from fxquant.util.copying import structural_copy
-from fxquant.util.values import Arguments
+from fxquant.prepared.parts import parts_of
+from fxquant.util.torch_private import NEAREST_EXACT, UNSAFE_VIEW
 
 _REQUANTIZE = torch.ops.fxquant.requantize.default
 _DEQUANTIZE = torch.ops.fxquant.dequantize.default
 _MOVES = {
-    *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
+    *("view", "reshape", UNSAFE_VIEW, "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
     *("permute", "transpose", "t", "slice", "select"),
     *("split", "split_with_sizes", "chunk", "unbind"),
     *("clone", "contiguous", "alias", "detach", "dropout", "getitem", "max_pool2d", "max_pool3d"),
 }
 
 
-def build(model: nn.Module, example: Arguments) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    model = structural_copy(model, clone=True)
-    program = capture.capture(model, example)
+def build(job: BackendJob) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    layers: dict[int, IntegerLayer] = {}  # of the captured copy, by where their codes lie
+
+    def note_layers(model: nn.Module) -> None:
+        store = parts_of(model, "export").store
+        layers.update((layer.codes.data_ptr(), layer) for layer in store.all_of(IntegerLayer))
+
+    program, document = job.capture(edit=note_layers), Document(job.target)
     with capture.quiet():
         program = program.run_decompositions({})  # no op writes in place after this
-    store = store_of(model, "export")
-    document = Document(store.target)
-    layers = {layer.codes.data_ptr(): layer for layer in store.all_of(IntegerLayer)}
-    _Builder(program, document, layers).run(capture.input_names(model, example))
+    _Builder(program, document, layers).run(job.input_names)
     return document.finished()
 
 
 class _Builder:
-    def __init__(self, program: Any, document: Document, layers: dict[int, IntegerLayer]) -> None:
+    def __init__(
+        self,
+        program: torch.export.ExportedProgram,
+        document: Document,
+        layers: dict[int, IntegerLayer],
+    ) -> None:
         self.program, self.document, self.layers = program, document, layers
         self.constants: dict[fx.Node, Any] = {}
         self.weights: dict[fx.Node, kernels.Weight] = {}
@@ -68,12 +76,10 @@ class _Builder:
 
     def _add(self, node: Any) -> None:
         source = node.args[0] if node.args else None
-        if all(value in self.constants for value in node.all_input_nodes) and "rand" not in str(
-            node.target
-        ):
+        if all(value in self.constants for value in node.all_input_nodes) and not _is_random(node):
             self._fold(node)
         elif node.target is _REQUANTIZE:
-            self.codes[node] = self._quantized(source, Grid(*node.args[1:5]), node.name)
+            self.codes[node] = self._quantized(source, Encoding(*node.args[1:5]), node.name)
         elif (
             isinstance(source, fx.Node)
             and source in self.codes
@@ -92,9 +98,9 @@ class _Builder:
         elif _name(node) in _MOVES and node.args[0] in self.weights:
             self.weights[node] = self.weights[node.args[0]]
 
-    def _quantized(self, source: Any, grid: Grid, name: str) -> Value:
+    def _quantized(self, source: Any, encoding: Encoding, name: str) -> Value:
         if source in self.codes:
-            return kernels.requantized(self.document, self.codes[source], grid, name)
+            return kernels.requantized(self.document, self.codes[source], encoding, name)
         if (
             _name(source) in ("relu", "hardtanh")
             and source.args[0] not in self.codes
@@ -104,13 +110,13 @@ class _Builder:
                 (0.0, None) if _name(source) == "relu" else (*source.args[1:], -1.0, 1.0)[:2]
             )
             return self._quantized(
-                source.args[0], grid.clamped(low, high, self.document.rounding), name
+                source.args[0], encoding.clamped(low, high, self.document.rounding), name
             )
-        return self._kernel(source, grid, name) or self.document.add(
-            "quantize", name, [self.as_float(source)], grid
+        return self._kernel(source, encoding, name) or self.document.add(
+            "quantize", name, [self.as_float(source)], encoding
         )
 
-    def _kernel(self, node: fx.Node, grid: Grid | None, name: str) -> Any:
+    def _kernel(self, node: fx.Node, encoding: Encoding | None, name: str) -> Any:
         if node.op != "call_function" or node in self.constants:
             return None
 
@@ -126,24 +132,27 @@ class _Builder:
             else None
         )
         return kernels.integer_op(
-            self.document, kernels.Call(_name(node), node.target, args, kwargs, shape), grid, name
+            self.document,
+            kernels.Call(_name(node), node.target, args, kwargs, shape),
+            encoding,
+            name,
         )
 
     def _moved(self, node: fx.Node, source: fx.Node) -> Value | None:
         value, name, args = self.codes[source], _name(node), list(node.args)
         target = node.target
         if name == "relu":
-            target, args = torch.ops.aten.clamp_min.default, [source, value.grid.zero_point]
+            target, args = torch.ops.aten.clamp_min.default, [source, value.encoding.zero_point]
         elif name == "pad" and args[2:3] in ([], ["constant"]) and not any(args[3:]):
-            args = [*args[:2], "constant", value.grid.zero_point]
-        elif name.startswith(("upsample_nearest", "_upsample_nearest")):
+            args = [*args[:2], "constant", value.encoding.zero_point]
+        elif name.startswith(("upsample_nearest", NEAREST_EXACT)):
             return self._picked(node, source)
         elif name not in _MOVES and not (name == "pad" and args[2:3] not in ([], ["constant"])):
             return None
         self._aten(
             "move", node, target, args, lambda v: value.name if v is source else self.as_float(v)
         )
-        return Value(node.name, value.grid)
+        return Value(node.name, value.encoding)
 
     def _picked(self, node: Any, source: fx.Node) -> Value | None:
         """A nearest resize, as a fixed choice of elements: torch has no such op for integers."""
@@ -158,9 +167,11 @@ class _Builder:
             "kwargs": {},
         }
         self.document.nodes.append({"op": "move", "name": node.name, **entry})
-        return Value(node.name, value.grid)
+        return Value(node.name, value.encoding)
 
-    def _aten(self, op: str, node: fx.Node, target: Any, args: Any, name_of: Any) -> None:
+    def _aten(
+        self, op: str, node: fx.Node, target: Any, args: Any, name_of: Callable[[fx.Node], str]
+    ) -> None:
         if getattr(target, "namespace", None) != "aten" and target is not operator.getitem:
             raise ExportError(
                 f"The integer format has no form for the op {target}. Replace that op."
@@ -192,6 +203,10 @@ class _Builder:
 
 def _name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def _is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _is_awaited(node: fx.Node) -> bool:

@@ -7,19 +7,22 @@ import torch
 from torch import Tensor
 
 from fxquant.errors import OverflowWarning
-from fxquant.layers.rounding import round_
+from fxquant.layers.affine import round_
+from fxquant.spec.number_format import Rounding
 from fxquant.spec.targets import Target
 
-FORMAT_VERSION = 1
+FORMAT, FORMAT_VERSION = "fxquant-integer", 1
 
 
-class Grid(NamedTuple):
+class Encoding(NamedTuple):
+    """A tensor's qparams and limits, as the file gives them."""
+
     scale: float
     zero_point: int
     min: int
     max: int
 
-    def clamped(self, low: Any, high: Any, rounding: str) -> "Grid":
+    def clamped(self, low: float, high: float | None, rounding: Rounding) -> "Encoding":
         def code(value: float) -> int:
             steps = round_(torch.tensor(value / self.scale), rounding) + self.zero_point
             return int(steps.clamp(self.min, self.max))
@@ -29,7 +32,7 @@ class Grid(NamedTuple):
 
 class Value(NamedTuple):
     name: str
-    grid: Grid
+    encoding: Encoding
 
 
 class Document:
@@ -50,7 +53,9 @@ class Document:
         self.tensors[name] = value
         return name
 
-    def add(self, op: str, name: str, inputs: list[Any], grid: Grid | None, **fields: Any) -> Any:
+    def add(
+        self, op: str, name: str, inputs: list[Any], encoding: Encoding | None, **fields: Any
+    ) -> Any:
         """Integer inputs are ``Value``s. Tensors among the fields go to the tensor file."""
         node = {
             "op": op,
@@ -58,11 +63,11 @@ class Document:
             "inputs": [getattr(value, "name", value) for value in inputs],
         }
         if isinstance(inputs[0], Value):
-            node["input_zero_points"] = [value.grid.zero_point for value in inputs]
+            node["input_zero_points"] = [value.encoding.zero_point for value in inputs]
         for key, value in fields.items():
             node[key] = self.tensor(f"{name}.{key}", value) if isinstance(value, Tensor) else value
-        self.nodes.append(node if grid is None else node | {"output": grid._asdict()})
-        return name if grid is None else Value(name, grid)
+        self.nodes.append(node if encoding is None else node | {"output": encoding._asdict()})
+        return name if encoding is None else Value(name, encoding)
 
     def finished(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if self.bias_shifts:
@@ -75,7 +80,7 @@ class Document:
                 stacklevel=2,
             )
         return {
-            "format": "fxquant-integer",
+            "format": FORMAT,
             "version": FORMAT_VERSION,
             "target": self.target.name,
             "rounding": self.rounding,

@@ -10,12 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.backends.reference import arithmetic
-from fxquant.backends.reference.encoding import decode
+from fxquant.backends.reference.arguments import decode
 from fxquant.errors import ExportError
-from fxquant.layers.rounding import round_
-from fxquant.layers.weight_quantizer import per_row
+from fxquant.layers.affine import per_row, round_
 from fxquant.layers.weighted import compute
-from fxquant.spec.formats import Layout
+from fxquant.spec.layout import Layout
 
 Node = dict[str, Any]
 
@@ -71,11 +70,11 @@ class Interpreter:
         return self.tensors[node[key]].long() if key in node else None
 
     def _saturated(self, node: Node, steps: Tensor) -> Tensor:
-        grid = node["output"]
-        return (steps + grid["zero_point"]).clamp(grid["min"], grid["max"])
+        encoding = node["output"]
+        return (steps + encoding["zero_point"]).clamp(encoding["min"], encoding["max"])
 
     def _rescaled(self, node: Node, total: Tensor, trailing_axes: int = 0) -> Tensor:
-        """A sum on the output's grid; or the sum itself, if the node has no grid."""
+        """A sum on the output's encoding; or the sum itself, if the node has no encoding."""
         limit = 1 << self.document["accumulator_bits"] - 1
         if total.numel() and not -limit <= total.min() <= total.max() < limit:
             name, bits = node.get("layer", node["name"]), self.document["accumulator_bits"]

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor, fx
 
 from fxquant.backends.reference import arithmetic
-from fxquant.backends.reference.document import Document, Grid, Value
+from fxquant.backends.reference.document import Document, Encoding, Value
 from fxquant.errors import OverflowWarning
 from fxquant.ir.op import CONVOLUTIONS
+from fxquant.layers.affine import per_row, round_
+from fxquant.layers.bias import bias_step
 from fxquant.layers.integer import IntegerLayer
-from fxquant.layers.rounding import round_
-from fxquant.layers.weight_quantizer import per_row
-from fxquant.layers.weighted import bias_step
 from fxquant.normalize.spellings import bind_options
 
 _BY_TABLE = {
@@ -41,12 +40,13 @@ class Call:
     input_shape: Any
 
 
-def integer_op(document: Document, call: Call, grid: Grid | None, name: str) -> Any:
-    """The result on ``grid``, or in float without one. None if the call has no integer form."""
+def integer_op(document: Document, call: Call, encoding: Encoding | None, name: str) -> Any:
+    """The result on ``encoding``, or in float without one. None if the call has no integer form."""
     x, *rest = call.args or [None]
-    if call.name == "cat" and grid and all(isinstance(part, Value) for part in x):
+    if call.name == "cat" and encoding and all(isinstance(part, Value) for part in x):
         parts = [
-            {"value": requantized(document, p, grid, f"{name}_{i}").name} for i, p in enumerate(x)
+            {"value": requantized(document, p, encoding, f"{name}_{i}").name}
+            for i, p in enumerate(x)
         ]
         document.nodes.append(
             {
@@ -57,52 +57,69 @@ def integer_op(document: Document, call: Call, grid: Grid | None, name: str) -> 
                 "kwargs": {},
             }
         )
-        return Value(name, grid)
+        return Value(name, encoding)
     if not isinstance(x, Value) or any(isinstance(value, fx.Node) for value in rest):
         return None
     if call.name in CONVOLUTIONS | {"linear"} and isinstance(rest[0], Weight):
-        return _layer(document, call, grid, name)
+        return _layer(document, call, encoding, name)
     is_pair = len(rest) == 1 and isinstance(rest[0], Value) and not call.kwargs
-    if is_pair and (call.name in ("matmul", "bmm", "mm") or (call.name == "mul" and grid)):
+    if is_pair and (call.name in ("matmul", "bmm", "mm") or (call.name == "mul" and encoding)):
         op, terms = ("mul", 1) if call.name == "mul" else ("matmul", call.input_shape[-1])
-        bound = terms * _reach(x.grid) * _reach(rest[0].grid)
+        bound = terms * _reach(x.encoding) * _reach(rest[0].encoding)
         return _scaled(
             document,
             op,
             name,
             [x, rest[0]],
-            torch.tensor([x.grid.scale * rest[0].grid.scale]),
-            grid,
+            torch.tensor([x.encoding.scale * rest[0].encoding.scale]),
+            encoding,
             bound,
         )
-    if grid is None:
+    if encoding is None:
         return None
     if is_pair and call.name == "add":
-        ratios = torch.tensor([x.grid.scale, rest[0].grid.scale], dtype=torch.float64) / grid.scale
+        ratios = (
+            torch.tensor([x.encoding.scale, rest[0].encoding.scale], dtype=torch.float64)
+            / encoding.scale
+        )
         _, shift = arithmetic.fixed_point(ratios.max(), 30)
         multiplier = torch.ldexp(ratios, shift).round().int()
         return document.add(
-            "add", name, [x, rest[0]], grid, multiplier=multiplier, shift=shift.int()
+            "add", name, [x, rest[0]], encoding, multiplier=multiplier, shift=shift.int()
         )
     if call.name in _BY_TABLE and not any(isinstance(value, Value) for value in rest):
-        values = (torch.arange(x.grid.min, x.grid.max + 1) - x.grid.zero_point) * x.grid.scale
-        steps = round_(call.target(values, *rest, **call.kwargs) / grid.scale, document.rounding)
-        table = (steps + grid.zero_point).clamp(grid.min, grid.max).int()
+        values = (
+            torch.arange(x.encoding.min, x.encoding.max + 1) - x.encoding.zero_point
+        ) * x.encoding.scale
+        steps = round_(
+            call.target(values, *rest, **call.kwargs) / encoding.scale, document.rounding
+        )
+        table = (steps + encoding.zero_point).clamp(encoding.min, encoding.max).int()
         return document.add(
             "lookup",
             name,
-            [x._replace(grid=x.grid._replace(zero_point=x.grid.min))],
-            grid,
+            [x._replace(encoding=x.encoding._replace(zero_point=x.encoding.min))],
+            encoding,
             table=table,
         )
-    return _pool(document, call, grid, name)
+    return _pool(document, call, encoding, name)
 
 
-def requantized(document: Document, x: Value, grid: Grid, name: str) -> Value:
-    if x.grid[:2] == grid[:2] and grid.min <= x.grid.min and x.grid.max <= grid.max:
+def requantized(document: Document, x: Value, encoding: Encoding, name: str) -> Value:
+    if (
+        x.encoding[:2] == encoding[:2]
+        and encoding.min <= x.encoding.min
+        and x.encoding.max <= encoding.max
+    ):
         return x
     return _scaled(
-        document, "requantize", name, [x], torch.tensor([x.grid.scale]), grid, _reach(x.grid)
+        document,
+        "requantize",
+        name,
+        [x],
+        torch.tensor([x.encoding.scale]),
+        encoding,
+        _reach(x.encoding),
     )
 
 
@@ -110,13 +127,13 @@ def dequantized(document: Document, x: Value) -> str:
     name = f"{x.name}_float"
     if f"{name}.scale" not in document.tensors:
         document.add(
-            "dequantize", name, [x], None, scale=torch.tensor([x.grid.scale]), trailing_axes=0
+            "dequantize", name, [x], None, scale=torch.tensor([x.encoding.scale]), trailing_axes=0
         )
     return name
 
 
-def _reach(grid: Grid) -> int:
-    return max(grid.zero_point - grid.min, grid.max - grid.zero_point)
+def _reach(encoding: Encoding) -> int:
+    return max(encoding.zero_point - encoding.min, encoding.max - encoding.zero_point)
 
 
 def _scaled(
@@ -125,7 +142,7 @@ def _scaled(
     name: str,
     inputs: list[Value],
     step: Tensor,
-    grid: Grid | None,
+    encoding: Encoding | None,
     bound: int,
     trailing_axes: int = 0,
     **fields: Any,
@@ -141,18 +158,18 @@ def _scaled(
             stacklevel=2,
         )
     fields["accumulator_bits_needed"] = needed
-    if grid is None:
+    if encoding is None:
         total = document.add(op, f"{name}_sum", inputs, None, **fields)
         return document.add(
             "dequantize", name, [total], None, scale=step.float(), trailing_axes=trailing_axes
         )
-    multiplier, shift = arithmetic.fixed_point(step.double() / grid.scale, min(31, 62 - needed))
+    multiplier, shift = arithmetic.fixed_point(step.double() / encoding.scale, min(31, 62 - needed))
     return document.add(
-        op, name, inputs, grid, multiplier=multiplier.int(), shift=shift.int(), **fields
+        op, name, inputs, encoding, multiplier=multiplier.int(), shift=shift.int(), **fields
     )
 
 
-def _layer(document: Document, call: Call, grid: Grid | None, name: str) -> Any:
+def _layer(document: Document, call: Call, encoding: Encoding | None, name: str) -> Any:
     options = bind_options(call.name, tuple(call.args[1:]), dict(call.kwargs))
     x = call.args[0]
     weight = options.pop("weight")
@@ -164,9 +181,9 @@ def _layer(document: Document, call: Call, grid: Grid | None, name: str) -> Any:
     zero_point = (
         torch.zeros(1, dtype=torch.int8) if weight.zero_point is None else weight.zero_point
     )
-    step, is_packed = weight.scale * x.grid.scale, layer.format.bits <= 4
+    step, is_packed = weight.scale * x.encoding.scale, layer.format.bits <= 4
     bound = (codes.long() - per_row(zero_point.long(), codes)).abs().flatten(1).sum(1) * _reach(
-        x.grid
+        x.encoding
     )
     fields = {"layer": layer.name, "kind": call.name, "groups": groups, "options": options}
     fields |= {"weight": arithmetic.pack(codes) if is_packed else codes, "packed": is_packed}
@@ -177,7 +194,7 @@ def _layer(document: Document, call: Call, grid: Grid | None, name: str) -> Any:
     }
     if bias is not None:
         bits = layer.format.bias_bits or 32
-        coarse = bias_step(bias, weight.scale, x.grid.scale, bits)
+        coarse = bias_step(bias, weight.scale, x.encoding.scale, bits)
         assert coarse is not None
         shift = torch.log2(coarse / step).round().int().expand(len(bias))
         if shift.any():
@@ -186,11 +203,11 @@ def _layer(document: Document, call: Call, grid: Grid | None, name: str) -> Any:
         fields |= {"bias": (bias.double() / coarse).round().to(dtype), "bias_shift": shift}
         bound = bound + (fields["bias"].long().abs() << shift)
     return _scaled(
-        document, "layer", name, [x], step, grid, int(bound.max()), codes.dim() - 2, **fields
+        document, "layer", name, [x], step, encoding, int(bound.max()), codes.dim() - 2, **fields
     )
 
 
-def _pool(document: Document, call: Call, grid: Grid, name: str) -> Value | None:
+def _pool(document: Document, call: Call, encoding: Encoding, name: str) -> Value | None:
     x, *rest = call.args
     rank = len(call.input_shape)
     if call.name.lstrip("_").startswith("adaptive_avg_pool") and set(rest[0]) == {1}:
@@ -208,5 +225,7 @@ def _pool(document: Document, call: Call, grid: Grid, name: str) -> Value | None
         count = math.prod(size)
     else:
         return None
-    step = torch.tensor([x.grid.scale / count], dtype=torch.float64)
-    return _scaled(document, "sum_pool", name, [x], step, grid, count * _reach(x.grid), **fields)
+    step = torch.tensor([x.encoding.scale / count], dtype=torch.float64)
+    return _scaled(
+        document, "sum_pool", name, [x], step, encoding, count * _reach(x.encoding), **fields
+    )

@@ -7,14 +7,15 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from fxquant.backends.x86 import kernels, pooling
-from fxquant.backends.x86.kernels import Codes, Kernel
+from fxquant.backends.x86.kernels import ByteQParams, Kernel
+from fxquant.ir.facts import call_facts
 from fxquant.layers import ops
+from fxquant.layers.fake_quantize import covers
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
-from fxquant.layers.quantizer import covers
 from fxquant.normalize.constants import fetch
 from fxquant.normalize.spellings import bind_options
 
-_ACTIVATIONS = {"hardswish": "hardswish", "silu": "swish"}
+_ACTIVATIONS: dict[str | None, str] = {"hardswish": "hardswish", "silu": "swish"}
 _ON_CODES = {"reshape", "transpose", "permute", "identity", "dropout", "shape", "size"}
 
 
@@ -26,7 +27,7 @@ class _Lowering:
     def __init__(self, module: nn.Module) -> None:
         self.module, self.graph = module, fx.Graph()
         self.floats: dict[fx.Node, fx.Node] = {}
-        self.codes: dict[fx.Node, tuple[fx.Node, Codes]] = {}
+        self.codes: dict[fx.Node, tuple[fx.Node, ByteQParams]] = {}
         self.chains: dict[fx.Node, list[fx.Node]] = {}  # by their last node
         self.finished: set[fx.Node] = set()  # the first nodes of those that are lowered
 
@@ -47,24 +48,24 @@ class _Lowering:
         is_call = isinstance(node, fx.Node) and node.op == "call_module"
         return fetch(self.module, str(node.target)) if is_call else None
 
-    def _grid_of(self, node: Any) -> Codes | None:
+    def _qparams_of(self, node: Any) -> ByteQParams | None:
         """The codes that a quantizer gives, if it does nothing but round and saturate."""
         quantizer = self._callee(node)
-        if not isinstance(quantizer, FixedQuantizer) or quantizer.limits != (0, 255):
+        if not isinstance(quantizer, FixedQuantizer) or quantizer.format.limits != (0, 255):
             return None
         clamp = node.kwargs.get("clamp")
-        is_balanced = "balance" in node.kwargs and quantizer.balance is not None
-        is_plain = not is_balanced and (clamp is None or covers(quantizer.grid(), clamp))
-        return Codes(*quantizer.numbers) if is_plain else None
+        is_smoothed = "channel_axis" in node.kwargs and quantizer.smoothing is not None
+        is_plain = not is_smoothed and (clamp is None or covers(quantizer.qparams(), clamp))
+        return ByteQParams(*quantizer.scale_and_zero_point()) if is_plain else None
 
-    def _source_grid(self, node: Any) -> Codes | None:
+    def _source_qparams(self, node: Any) -> ByteQParams | None:
         quantizer = self._callee(node)
         is_byte = (
             isinstance(quantizer, FixedQuantizer)
-            and quantizer.limits[0] == 0
-            and quantizer.limits[1] <= 255
+            and quantizer.format.limits[0] == 0
+            and quantizer.format.limits[1] <= 255
         )
-        return Codes(*quantizer.numbers) if is_byte else None
+        return ByteQParams(*quantizer.scale_and_zero_point()) if is_byte else None
 
     def _chain_from(self, node: fx.Node) -> list[fx.Node]:
         """A layer, and as much of what follows it as one kernel can do."""
@@ -72,21 +73,21 @@ class _Lowering:
         if not (
             isinstance(layer, IntegerLayer)
             and kernels.can_run(layer)
-            and self._source_grid(node.args[0])
+            and self._source_qparams(node.args[0])
         ):
             return []
         step = _only_user(node)
-        if self._grid_of(step):
+        if self._qparams_of(step):
             return [node, step]
-        if step is not None and self._grid_of(end := _only_user(step)):
+        if step is not None and self._qparams_of(end := _only_user(step)):
             others = [value for value in step.all_input_nodes if value is not node]
             is_sum = (
-                step.meta.get("kind") == "add"
+                call_facts(step).kind == "add"
                 and len(others) == 1
                 and layer.layout.kind == "conv2d"
             )
-            is_activation = step.meta.get("kind") in _ACTIVATIONS and layer.layout.kind == "conv2d"
-            if is_activation or (is_sum and self._source_grid(others[0])):
+            is_activation = call_facts(step).kind in _ACTIVATIONS and layer.layout.kind == "conv2d"
+            if is_activation or (is_sum and self._source_qparams(others[0])):
                 return [node, step, end]
         return [node]
 
@@ -94,13 +95,13 @@ class _Lowering:
         first, last = chain[0], chain[-1]
         source, activation, summand = self._as_codes(first.args[0]), "none", None
         owns_summand = False
-        if len(chain) == 3 and chain[1].meta["kind"] == "add":
+        if len(chain) == 3 and call_facts(chain[1]).kind == "add":
             skip = next(value for value in chain[1].all_input_nodes if value is not first)
             summand = self._as_codes(skip)
             owns_summand = self._is_last_read(skip, chain[1]) and summand[0] is not source[0]
         elif len(chain) == 3:
-            activation = _ACTIVATIONS[chain[1].meta["kind"]]
-        result = self._grid_of(last)
+            activation = _ACTIVATIONS[call_facts(chain[1]).kind]
+        result = self._qparams_of(last)
         kernel = Kernel(
             self._callee(first), source[1], result, activation, summand and summand[1], owns_summand
         )
@@ -120,63 +121,66 @@ class _Lowering:
 
     def _lower(self, node: fx.Node) -> None:
         callee = self._callee(node)
-        kind = node.meta.get("kind")
+        kind = call_facts(node).kind
         source = next(iter(node.args), None)
         has_codes = isinstance(source, fx.Node) and source in self.codes
-        if (grid := self._grid_of(node)) and isinstance(source, fx.Node):
-            self._set_codes(node, self._on_grid(source, grid), grid)
+        if (qparams := self._qparams_of(node)) and isinstance(source, fx.Node):
+            self._set_codes(node, self._codes_with(source, qparams), qparams)
         elif isinstance(callee, ops.Dequantize):
             self.floats[node] = self._as_float(node.all_input_nodes[0])
-        elif isinstance(callee, ops.Cat) and (grid := self._grid_of(_only_user(node))):
-            parts = [self._on_grid(part, grid) for part in node.args]  # type: ignore[arg-type]
+        elif isinstance(callee, ops.Cat) and (qparams := self._qparams_of(_only_user(node))):
+            parts = [self._codes_with(part, qparams) for part in node.args]  # type: ignore[arg-type]
             options = fx.node.map_arg(node.kwargs, self._as_float)
-            self.codes[node] = self.graph.call_function(torch.cat, (parts,), dict(options)), grid
+            self.codes[node] = self.graph.call_function(torch.cat, (parts,), dict(options)), qparams
         elif has_codes and node.target in (F.max_pool2d, torch.max_pool2d):
-            codes, grid = self.codes[source]  # type: ignore[index]
+            codes, qparams = self.codes[source]  # type: ignore[index]
             options = bind_options("max_pool", node.args[1:], dict(node.kwargs))
             options.pop("return_indices", None)
             options = fx.node.map_arg(options, self._as_float)
-            self.codes[node] = self.graph.call_function(pooling.max_pool, (codes,), options), grid
+            self.codes[node] = (
+                self.graph.call_function(pooling.max_pool, (codes,), options),
+                qparams,
+            )
         elif has_codes and kind == "global_avg_pool" and node.target is F.adaptive_avg_pool2d:
-            codes, grid = self.codes[source]  # type: ignore[index]
-            self.floats[node] = self.graph.call_function(pooling.global_average, (codes, *grid))
+            codes, qparams = self.codes[source]  # type: ignore[index]
+            self.floats[node] = self.graph.call_function(pooling.global_average, (codes, *qparams))
         elif has_codes and kind in _ON_CODES:
-            codes, grid = self.codes[source]  # type: ignore[index]
+            codes, qparams = self.codes[source]  # type: ignore[index]
             new = self.graph.node_copy(node, lambda v: codes if v is source else self._as_float(v))
             if kind in ("shape", "size"):
                 self.floats[node] = new
             else:
-                self.codes[node] = new, grid
+                self.codes[node] = new, qparams
                 _allow_any_strides(new)
         else:
             self.floats[node] = new = self.graph.node_copy(node, self._as_float)
             _allow_any_strides(new)
 
-    def _set_codes(self, node: fx.Node, codes: fx.Node, grid: Codes) -> None:
+    def _set_codes(self, node: fx.Node, codes: fx.Node, qparams: ByteQParams) -> None:
         if node.kwargs.get("escapes"):  # a write to one of its views must reach them all
-            self.floats[node] = self.graph.call_function(kernels.dequantize, (codes, *grid))
+            self.floats[node] = self.graph.call_function(kernels.dequantize, (codes, *qparams))
         else:
-            self.codes[node] = codes, grid
+            self.codes[node] = codes, qparams
 
-    def _on_grid(self, node: fx.Node, grid: Codes) -> fx.Node:
+    def _codes_with(self, node: fx.Node, qparams: ByteQParams) -> fx.Node:
         if node not in self.codes:
-            return self.graph.call_function(kernels.quantize, (self.floats[node], *grid))
+            return self.graph.call_function(kernels.quantize, (self.floats[node], *qparams))
         codes, own = self.codes[node]
         return (
             codes
-            if own == grid
-            else self.graph.call_function(kernels.rescale, (codes, *own, *grid))
+            if own == qparams
+            else self.graph.call_function(kernels.rescale, (codes, *own, *qparams))
         )
 
-    def _as_codes(self, node: Any) -> tuple[fx.Node, Codes]:
-        grid = self._source_grid(node)
-        assert grid is not None
-        return self._on_grid(node, grid), grid
+    def _as_codes(self, node: Any) -> tuple[fx.Node, ByteQParams]:
+        qparams = self._source_qparams(node)
+        assert qparams is not None
+        return self._codes_with(node, qparams), qparams
 
     def _as_float(self, node: fx.Node) -> fx.Node:
         if node not in self.floats:
-            codes, grid = self.codes[node]
-            self.floats[node] = self.graph.call_function(kernels.dequantize, (codes, *grid))
+            codes, qparams = self.codes[node]
+            self.floats[node] = self.graph.call_function(kernels.dequantize, (codes, *qparams))
         return self.floats[node]
 
 

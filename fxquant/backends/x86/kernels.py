@@ -7,12 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
+from fxquant.stored import Stored, keep_version_1_names
 
 _OPS = torch.ops.onednn
 _PIECE = 1 << 18
+_QPARAMS = ("source", "result", "summand")  # of a kernel
+
+keep_version_1_names(globals())
 
 
-class Codes(NamedTuple):
+class ByteQParams(NamedTuple):
     """How to read a uint8 tensor."""
 
     scale: float
@@ -62,7 +66,7 @@ def can_run(layer: IntegerLayer) -> bool:
     )
 
 
-class Kernel:
+class Kernel(Stored):
     """A layer with its activation, its residual add and its output quantizer.
 
     It is no module, as calling one costs a noticeable part of a small kernel's time.
@@ -73,10 +77,10 @@ class Kernel:
     def __init__(
         self,
         layer: IntegerLayer,
-        source: Codes,
-        result: Codes | None,  # None for a float result
+        source: ByteQParams,
+        result: ByteQParams | None,  # None for a float result
         activation: str = "none",
-        summand: Codes | None = None,
+        summand: ByteQParams | None = None,
         owns_summand: bool = False,  # nothing reads it afterwards
     ) -> None:
         self.layer = layer
@@ -87,8 +91,12 @@ class Kernel:
         self.owns_summand = owns_summand
         self.plan: _CallPlan | None = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "plan": None}  # oneDNN's packed tensors cannot be copied
+    def _to_data(self) -> dict[str, Any]:
+        numbers = {name: getattr(self, name) and tuple(getattr(self, name)) for name in _QPARAMS}
+        return vars(self) | numbers | {"plan": None}  # oneDNN's packed tensors cannot be copied
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        vars(self).update(data, **{n: data[n] and ByteQParams(*data[n]) for n in _QPARAMS})
 
     def __call__(
         self, x: Tensor, summand: Tensor | None = None, bias: Tensor | None = None, **options: Any
@@ -116,7 +124,7 @@ class Kernel:
     def _plan_for(self, x: Tensor, options: dict[str, Any]) -> "_CallPlan":
         layer = self.layer
         # Each scale other than 1 costs time on each call, so they go into the weights' scales.
-        result = self.result or Codes(1.0, 0)
+        result = self.result or ByteQParams(1.0, 0)
         unit = result.scale if self.activation == "none" else 1.0
         source = 1.0, self.source.zero_point
         scale = (layer.scale * (self.source.scale / unit)).expand(len(layer.codes)).contiguous()
@@ -150,7 +158,7 @@ class Kernel:
 class _CallPlan(NamedTuple):
     """The arguments that stay the same from call to call."""
 
-    key: Any
+    key: object
     rank: int | None  # of a batched input; None for a linear layer
     margins: list[int]
     adds_channel: bool  # the kernel is fastest on fours, so RGB gets one with zero weights
@@ -166,16 +174,17 @@ class DirectLayer(IntegerLayer):
         self,
         x: Tensor,
         bias: Tensor | None = None,
-        grid: FixedQuantizer | None = None,
+        input_quantizer: FixedQuantizer | None = None,
         outputs: slice | None = None,
         **options: Any,
     ) -> Tensor:
-        if grid is None:
-            return super().forward(x, bias, grid, outputs, **options)
+        if input_quantizer is None:
+            return super().forward(x, bias, input_quantizer, outputs, **options)
+        numbers = input_quantizer.scale_and_zero_point()
         kernels = vars(self).setdefault("kernels", {})
-        if grid.name not in kernels:
-            kernels[grid.name] = Kernel(self, Codes(*grid.numbers), None)
+        if input_quantizer.name not in kernels:
+            kernels[input_quantizer.name] = Kernel(self, ByteQParams(*numbers), None)
         if bias is not None and self.bias is not None:
             bias = bias + self.bias
-        y = kernels[grid.name](quantize(x, *grid.numbers), None, bias, **options)
+        y = kernels[input_quantizer.name](quantize(x, *numbers), None, bias, **options)
         return y if outputs is None else y[..., outputs]

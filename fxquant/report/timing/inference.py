@@ -9,7 +9,7 @@ from fxquant.calibration import calibrate
 from fxquant.conversion import convert
 from fxquant.deployment import lower
 from fxquant.preparation.prepare import auto_prepare
-from fxquant.prepared.root import store_of
+from fxquant.prepared.parts import parts_of
 from fxquant.report import inspect
 from fxquant.report.timing.clock import Timing, race
 from fxquant.spec.config import Config
@@ -32,7 +32,7 @@ def in_float(model: nn.Module, example_inputs: Any, target: Target) -> nn.Module
 
 def benchmark(model: nn.Module, prepared: nn.Module, example_inputs: Any) -> Timing:
     example, prepared = Arguments.of(example_inputs), structural_copy(prepared, clone=True)
-    target = store_of(prepared, "benchmark").target
+    target = parts_of(prepared, "benchmark").target
     calibrate(prepared, [example], lambda model, batch: batch.feed(model))
     exact, fast = in_float(model, example_inputs, target), lower(convert(prepared), example_inputs)
     with torch.no_grad():

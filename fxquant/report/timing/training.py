@@ -12,7 +12,7 @@ from fxquant.errors import Error, ModelError, first_line
 from fxquant.layers.ops import Gated
 from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.weighted import LayerCall
-from fxquant.prepared.root import store_of
+from fxquant.prepared.parts import parts_of
 from fxquant.report.timing.clock import Timing, race
 from fxquant.util.copying import structural_copy
 from fxquant.util.values import Arguments, tensors_in
@@ -68,12 +68,13 @@ class _Stopwatch:
     def __init__(self, prepared: nn.Module) -> None:
         self.prepared, self.started = prepared, 0.0
         self.spent = defaultdict[tuple[str, str], float](float)
-        store = store_of(prepared, "profile")
+        store = parts_of(prepared, "profile").store
         store.switches.on_layer = self._time_weight
-        for key, attribute in store.attributes.items():
+        for key, attribute in store.slots.items():
             module = store.get_submodule(attribute)
             if isinstance(module, Quantizer | Gated):
-                layer = key[1].rpartition(".")[0] if isinstance(module, Quantizer) else key[1]
+                name = str(key[1])
+                layer = name.rpartition(".")[0] if isinstance(module, Quantizer) else name
                 module.register_forward_pre_hook(self._start)
                 module.register_forward_hook(
                     lambda _, args, y, layer=layer: self._time_output(layer, args[0], y)
@@ -103,7 +104,7 @@ class _Stopwatch:
             y.grad_fn.register_prehook(self._start)
             y.grad_fn.register_hook(lambda *_: self._stop(layer, "backward"))
 
-    def _time_weight(self, site: LayerCall) -> None:
+    def _time_weight(self, call: LayerCall) -> None:
         self._start()
-        site.fake_rows()
-        self._stop(site.layer.name, "weights")
+        call.fake_rows()
+        self._stop(call.layer.name, "weights")

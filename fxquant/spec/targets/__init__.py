@@ -10,7 +10,9 @@ from typing import Any, Literal
 
 from fxquant.errors import ConfigError, suggest
 from fxquant.ir.op_names import known_kinds
-from fxquant.spec import settings
+from fxquant.spec import runtimes, settings
+from fxquant.spec.toml_files import read_toml
+from fxquant.stored import Stored
 
 _FOLDER = Path(__file__).parent
 _ALIASES = {"qnnpack": "xnnpack", "fbgemm": "x86"}
@@ -26,7 +28,7 @@ _BOUNDS = {
 
 
 @dataclass(frozen=True)
-class OpSupport:
+class OpSupport(Stored):
     support: Literal["integer", "passthrough", "float"] = "integer"
     reason: str | None = None  # why it is float, or float when `requires` is not met
     requires: Mapping[str, Any] = field(default_factory=dict)  # the allowed values, by option
@@ -38,23 +40,53 @@ class OpSupport:
 
 
 @dataclass(frozen=True)
-class Target:
+class Target(Stored):
+    """What a runtime computes in integers, and in which number formats. Training simulates that.
+
+    Args:
+        name: For reports and checkpoints.
+        weight_bits: The narrowest and the widest weights that a config may ask for.
+        activation_bits: The same for activations.
+        weight_limit: The largest weight code that the kernels multiply exactly.
+        depthwise_weight_limit: The same for depthwise convolutions.
+        per_channel: Whether each output channel may have its own weight scale.
+        signed_activations: Codes from -128 to 127, in place of 0 to 255.
+        symmetric_activations: Whether each zero point is the middle code.
+        asymmetric_weights: Whether a config may ask for them.
+        power_of_two_scales: For weights and activations.
+        rounding: Of activations.
+        bias_bits: None for float biases.
+        accumulator_bits: Overflow is reported on export.
+        runtime: The name of the back end that runs it.
+        ops: How each kind of op runs, as docs/targets.md describes. Any other is float.
+        kernels: The fusion patterns and rules that have a kernel of their own.
+
+    Raises:
+        ConfigError: A value is out of bounds, or an op or the runtime is unknown.
+
+    Example:
+        >>> import fxquant
+        >>> chip = fxquant.Target.named("reference").extend("chip", ops={"mul": "float"})
+        >>> chip.support("mul", {}).reason
+        'chip has no int8 mul'
+    """
+
     name: str
-    weight_bits: tuple[int, int] = (2, 8)  # the narrowest and the widest
+    weight_bits: tuple[int, int] = (2, 8)
     activation_bits: tuple[int, int] = (2, 8)
-    weight_limit: int = 127  # the largest code that the kernels multiply exactly
+    weight_limit: int = 127
     depthwise_weight_limit: int = 127
     per_channel: bool = True
     signed_activations: bool = False
     symmetric_activations: bool = False
-    asymmetric_weights: bool = True  # whether a config may ask for them
+    asymmetric_weights: bool = True
     power_of_two_scales: bool = False
     rounding: Literal["half_even", "half_up", "half_away", "floor"] = "half_even"
-    bias_bits: int | None = 32  # None for float biases
+    bias_bits: int | None = 32
     accumulator_bits: int = 32
-    runtime: Literal["onnxruntime", "openvino", "xnnpack", "x86", "reference"] = "reference"
-    ops: Mapping[str, Any] = field(default_factory=dict)  # OpSupport, or its fields, by op
-    kernels: Sequence[str] = ()  # the fusion patterns and rules that have a kernel of their own
+    runtime: str = "reference"
+    ops: Mapping[str, Any] = field(default_factory=dict)
+    kernels: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         settings.check_fields(self, "target")
@@ -68,14 +100,18 @@ class Target:
                 if v is not None
             ):
                 raise ConfigError(f"target: '{key}' must lie between {least} and {most}.")
-        if self.runtime != "reference" and self.rounding != "half_even":
-            raise ConfigError(
-                f"target: {self.runtime} rounds half to even. Extend 'reference' instead."
-            )
+        object.__setattr__(self, "runtime", runtimes.checked(self.runtime, self.rounding))
 
     @classmethod
     def named(cls, name: str) -> "Target":
-        """A built-in target."""
+        """Return a built-in target.
+
+        Args:
+            name: Such as "onnxruntime", in any letter case.
+
+        Raises:
+            ConfigError: There is none of that name.
+        """
         spelling = _ALIASES.get(settings.spelled(name), settings.spelled(name))
         if spelling not in builtin_names():
             valid = [*builtin_names(), *(a for a, n in _ALIASES.items() if n in builtin_names())]
@@ -84,20 +120,35 @@ class Target:
 
     @classmethod
     def from_toml(cls, path: str | os.PathLike[str]) -> "Target":
+        """Read a target.
+
+        Args:
+            path: A TOML file with the arguments of ``Target``, ``extends`` and ``version``.
+
+        Raises:
+            ConfigError: The file is missing, malformed or past the limits in docs/api.md.
+        """
         keys = [*settings.field_names(cls), "extends", "version"]
-        try:
-            data = settings.known_keys(settings.read_toml(path), keys, "target")
+        data = read_toml(path)
+        with settings.in_file(path):
+            data = settings.known_keys(data, keys, "target")
             if (version := data.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
                 raise ConfigError(
                     f"target: 'version' is {version!r}; this release reads version 1."
                 )
             name, base = data.pop("name", Path(path).stem), data.pop("extends", None)
             return cls(name, **data) if base is None else cls.named(str(base)).extend(name, **data)
-        except ConfigError as error:
-            raise settings.in_file(path, error) from None
 
     def extend(self, name: str, **changes: Any) -> "Target":
-        """A target like this one. Entries of ``ops`` are merged into this one's."""
+        """Return a target like this one.
+
+        Args:
+            name: The new target's.
+            changes: Arguments of ``Target``. Entries of ``ops`` are merged into this one's.
+
+        Raises:
+            ConfigError: A key is unknown, or a value is out of bounds.
+        """
         changes = settings.known_keys(changes, settings.field_names(self), "target")
         ops = dict(self.ops)
         for kind, data in settings.known_keys(changes.get("ops", {}), known_kinds(), "ops").items():
@@ -105,7 +156,12 @@ class Target:
         return dataclasses.replace(self, **{**changes, "name": name, "ops": ops})
 
     def support(self, kind: str, options: Mapping[str, Any]) -> OpSupport:
-        """How this target runs one op. A float answer has its reason."""
+        """Say how this target runs one op. A float answer has its reason.
+
+        Args:
+            kind: The op's name in the support table.
+            options: Its arguments by name, as far as they are known.
+        """
         entry = self.ops.get(kind, OpSupport("float"))
         if entry.support == "float":
             return OpSupport("float", entry.reason or f"{self.name} has no int8 {kind}")
@@ -118,7 +174,7 @@ class Target:
         return entry
 
 
-def _support(kind: str, data: Any, base: OpSupport | None = None) -> OpSupport:
+def _support(kind: str, data: object, base: OpSupport | None = None) -> OpSupport:
     if isinstance(data, OpSupport):
         return data
     where = f"ops.{kind}"

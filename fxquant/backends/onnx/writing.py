@@ -1,0 +1,152 @@
+"""Writes ONNX in QDQ form, shaped so that ONNX Runtime picks its integer kernels."""
+
+from pathlib import Path
+
+import onnx_ir as ir
+import onnx_ir.passes.common
+import onnxscript.optimizer
+import torch
+from google.protobuf.message import DecodeError
+from torch import Tensor
+
+from fxquant.backends.onnx import kernels, layers, movement, session, translation
+from fxquant.deployment import capture
+from fxquant.deployment.protocol import BackendJob, Runner
+from fxquant.errors import ExportError, first_line
+from fxquant.spec.targets import Target
+
+_LARGEST_SINGLE_FILE = 2**31 - 2**27  # protobuf's limit, less room for the graph
+
+
+def write(job: BackendJob, path: Path) -> Runner:
+    save(build(job), path)
+    # The file is checked as a CPU that does not saturate would run it.
+    return session.runner(path, fuses=not _saturates_here(job.target))
+
+
+def refuse_saturating_cpu(target: Target) -> None:
+    if _saturates_here(target):
+        raise ExportError(
+            "This CPU has no VNNI, so ONNX Runtime's kernels would saturate on full-range weights. "
+            "Prepare the model with target='onnxruntime', which is exact on any CPU."
+        )
+
+
+def _saturates_here(target: Target) -> bool:
+    return target.weight_limit > 64 and session.kernels_saturate()
+
+
+def keeps_weights_in(model_file: Path, data_file: Path) -> bool:
+    try:
+        graph = ir.load(model_file, format="protobuf").graph
+    except (FileNotFoundError, DecodeError):
+        return False
+    tensors = (value.const_value for value in graph.initializers.values())
+    return any(isinstance(t, ir.ExternalTensor) and t.location == data_file.name for t in tensors)
+
+
+def save(model: ir.Model, path: Path) -> None:
+    size = sum(
+        v.const_value.nbytes for v in model.graph.initializers.values() if v.const_value is not None
+    )
+    external = f"{path.name}.data" if size > _LARGEST_SINGLE_FILE else None
+    ir.save(model, path, format="protobuf", external_data=external)
+
+
+def build(job: BackendJob) -> ir.Model:
+    if job.target.rounding != "half_even":
+        raise ExportError(f"ONNX cannot round '{job.target.rounding}'. Export to .json.")
+    is_for_openvino, inputs = job.target.runtime == "openvino", job.inputs
+    if job.options["dynamic_batch"] and all(t.shape[:1] == (1,) for t in inputs):
+        inputs = tuple(torch.cat((t, t)) for t in inputs)  # torch 2.9 takes a 1 for a constant
+    axes = [_free_axes(tensor, **job.options) for tensor in inputs]
+    program = job.capture(axes, None if is_for_openvino else layers.respell, inputs)
+    try:
+        with capture.quiet():
+            program = translation.with_plain_attention(program)
+            exported = torch.onnx.export(
+                program,
+                input_names=job.input_names,
+                opset_version=translation.OPSET,
+                custom_translation_table=translation.TABLE,
+                optimize=False,
+                verbose=False,
+            )
+            assert exported is not None
+            _simplify(exported.model)
+    except torch.onnx.OnnxExporterError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise ExportError(
+            f"ONNX has no form for one of the model's ops ({first_line(cause)}). Replace that op."
+        ) from error
+    graph = exported.model.graph
+    kernels.drop_zero_biases(graph)
+    kernels.fence_float_ops(graph, is_for_openvino)
+    if not is_for_openvino:  # which fuses the plain form best
+        kernels.choose_integer_ops(graph)
+        movement.move_integers(graph)
+        kernels.round_up_channels(graph)
+        kernels.quantize_biases(graph)
+    kernels.pack_narrow_weights(graph)
+    _tidy(exported.model, axes)
+    return exported.model
+
+
+def _free_axes(tensor: Tensor, dynamic_batch: bool, dynamic_size: bool) -> dict[int, str]:
+    axes = {0: "batch"} if dynamic_batch and tensor.dim() else {}
+    if dynamic_size and tensor.is_floating_point() and 3 <= tensor.dim() <= 5:
+        names = (
+            ["length"] if tensor.dim() == 3 else ["depth", "height", "width"][5 - tensor.dim() :]
+        )
+        axes.update(enumerate(names, 2))
+    elif dynamic_size and tensor.dim() == 2 and not tensor.is_floating_point():
+        axes[1] = "length"
+    return axes
+
+
+def _simplify(model: ir.Model) -> None:
+    """Only what makes constants of constants: the exporter's other rewrites are slow."""
+    common = ir.passes.common
+    common.InlinePass()(model)
+    onnxscript.optimizer.fold_constants(model)
+    for step in (
+        common.IdentityEliminationPass(),
+        common.RemoveUnusedNodesPass(),
+        common.RemoveUnusedOpsetsPass(),
+        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        common.DeduplicateInitializersPass(),
+        common.CommonSubexpressionEliminationPass(),
+    ):
+        step(model)
+
+
+def _tidy(model: ir.Model, axes: list[dict[int, str]]) -> None:
+    graph = model.graph
+    ir.passes.common.RemoveUnusedNodesPass()(model)
+    for node in graph:
+        # The exporter's stack traces are larger than a small model, and hold the user's paths.
+        node.metadata_props.clear()
+        for value in node.outputs:
+            value.metadata_props.clear()
+            if not value.is_graph_output():
+                value.shape = value.type = None
+    graph.metadata_props.clear()
+    for value in (*graph.inputs, *graph.initializers.values()):
+        value.metadata_props.clear()
+    names = {
+        str(value.shape[axis]): name
+        for value, free in zip(graph.inputs, axes, strict=True)
+        for axis, name in free.items()
+        if value.shape and name == "batch"
+    }
+    for value in (*graph.inputs, *graph.outputs):
+        if value.shape is not None:
+            value.shape = ir.Shape(
+                [d if isinstance(d, int) else names.get(str(d), d) for d in value.shape]
+            )
+    for index, value in enumerate(graph.outputs):
+        if not value.is_graph_input():
+            value.name = f"output_{index}" if len(graph.outputs) > 1 else "output"
+    ir.passes.common.NameFixPass()(model)

@@ -1,0 +1,19 @@
+"""ExecuTorch with the XNNPACK delegate."""
+
+from pathlib import Path
+
+from fxquant.deployment.protocol import Backend, BackendJob, Runner
+from fxquant.stored import keep_version_1_names
+
+keep_version_1_names(globals())
+
+
+class Xnnpack(Backend):
+    suffixes = (".pte",)
+    extra = "xnnpack"
+
+    def write(self, job: BackendJob, path: Path) -> Runner:
+        from fxquant.backends.xnnpack import writing
+
+        path.write_bytes(program := writing.build(job).buffer)
+        return writing.runner(program)

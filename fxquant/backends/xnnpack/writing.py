@@ -1,0 +1,135 @@
+"""Writes ExecuTorch programs for the XNNPACK delegate, and runs them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, fx, nn
+
+from fxquant.deployment import capture
+from fxquant.deployment.protocol import BackendJob, Runner
+from fxquant.errors import ExportError, first_line
+from fxquant.layers.integer import FixedQuantizer, IntegerLayer
+from fxquant.layers.weighted import Options, compute
+from fxquant.prepared.parts import parts_of
+from fxquant.util import torch_private
+
+with capture.quiet():
+    from executorch import exir, runtime
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
+    from executorch.exir.passes.constant_prop_pass import constant_prop_pass
+
+    _OPS = torch_private.decomposed_quantization_ops()
+
+_FENCED = ("cat", "upsample_bilinear", "sub", "mean", "adaptive_avg_pool", "avg_pool")
+_LOWEST_FLOAT = torch.finfo(torch.float32).min
+
+
+def _respell(model: nn.Module) -> None:
+    for module in parts_of(model, "export").store.children():
+        if isinstance(module, FixedQuantizer):
+            module.__class__ = _Quantizer
+        elif isinstance(module, IntegerLayer):
+            _Layer.adopt(module)
+
+
+def build(job: BackendJob) -> "exir.ExecutorchProgramManager":
+    program = job.capture(edit=_respell)
+    _arrange_for_partitioner(program.graph_module)
+    # A bias that a Python forward computes must be a constant for its layer to be delegated.
+    return delegate(constant_prop_pass(program, {_OPS.dequantize_per_channel.default}))
+
+
+def delegate(program: torch.export.ExportedProgram) -> "exir.ExecutorchProgramManager":
+    try:
+        with capture.quiet():
+            config = exir.EdgeCompileConfig(_check_ir_validity=False)
+            lowered = exir.to_edge_transform_and_lower(
+                program, partitioner=[XnnpackPartitioner()], compile_config=config
+            )
+            return lowered.to_executorch()
+    except Exception as error:  # its errors share no other base
+        cause = error.__cause__ or error
+        raise ExportError(
+            f"ExecuTorch cannot lower the model ({first_line(cause)}). Replace that op."
+        ) from error
+
+
+def runner(program: bytes) -> Runner:
+    try:
+        loaded = runtime.Runtime.get().load_program(program)
+        method = loaded.load_method("forward")
+    except RuntimeError as error:
+        raise ExportError(
+            f"ExecuTorch cannot load the model ({first_line(error)}). Replace that op."
+        ) from error
+
+    def run(inputs: Sequence[Tensor], _alive: object = (program, loaded)) -> list[Tensor]:
+        return list(method.execute([tensor.detach().contiguous() for tensor in inputs]))
+
+    return run
+
+
+def _arrange_for_partitioner(module: fx.GraphModule) -> None:
+    """It takes a dequantize into the partition of its one user, and any op between two quantizers
+    for an integer one, even if it then cannot load that."""
+    graph = module.graph
+    for node in graph.find_nodes(op="call_function", target=_OPS.dequantize_per_tensor.default):
+        for user in list(node.users):
+            with graph.inserting_before(user):
+                own = graph.node_copy(node)
+                if _would_be_misread(user, node):
+                    own = graph.call_function(torch.ops.aten.clamp.default, (own, _LOWEST_FLOAT))
+                    own.meta.update(node.meta)
+                user.replace_input_with(node, own)
+        graph.erase_node(node)
+    graph.eliminate_dead_code()
+    module.recompile()
+
+
+def _would_be_misread(op: fx.Node, source: fx.Node) -> bool:
+    name = getattr(op.target, "__name__", "")
+    output_qparams = [u.args[1:3] for u in op.users if u.target is _OPS.quantize_per_tensor.default]
+    if name.startswith("max_pool"):  # its integer kernel cannot change the scale
+        return any(qparams != source.args[1:3] for qparams in output_qparams)
+    return bool(output_qparams) and name.startswith(_FENCED)
+
+
+class _Quantizer(FixedQuantizer):
+    def captured(self, x: Tensor, scale: float, zero_point: int) -> Tensor:
+        qparams = (scale, zero_point, *self.format.limits, torch.int8)
+        return _OPS.dequantize_per_tensor.default(
+            _OPS.quantize_per_tensor.default(x, *qparams), *qparams
+        )
+
+
+class _Layer(IntegerLayer):
+    """The delegate wants the weight's dequantize to feed the kernel directly, from constants."""
+
+    stored: Tensor
+    zeros: Tensor
+
+    @classmethod
+    def adopt(cls, layer: IntegerLayer) -> None:
+        layer.__class__ = cls
+        is_transposed = layer.layout.kind.startswith("conv_transpose") and layer.layout.groups == 1
+        layer.register_buffer(
+            "stored",
+            layer.layout.from_rows(layer.codes).contiguous() if is_transposed else layer.codes,
+        )
+        layer.scale = layer.scale.expand(len(layer.codes)).contiguous()
+        layer.register_buffer("zeros", torch.zeros(len(layer.codes), dtype=torch.int64))
+
+    def dequantized(
+        self, codes: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int = 0
+    ) -> Tensor:
+        zeros = self.zeros if len(scale) == len(self.zeros) else self.zeros[: len(scale)]
+        return _OPS.dequantize_per_channel.default(codes, scale, zeros, axis, -127, 127, torch.int8)
+
+    def run(
+        self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options
+    ) -> Tensor:
+        if self.layout.kind.startswith("conv_transpose") and self.layout.groups == 1:
+            return compute(
+                self.layout, x, self.dequantized(self.stored, self.scale, None, 1), bias, options
+            )
+        return super().run(x, bias, outputs, options)

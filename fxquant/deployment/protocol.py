@@ -1,0 +1,157 @@
+"""The public protocol between ``export`` and ``lower`` and a runtime."""
+
+import abc
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.deployment import capture
+from fxquant.errors import ExportError
+from fxquant.prepared.parts import parts_of
+from fxquant.spec.targets import Target
+from fxquant.util.copying import structural_copy
+from fxquant.util.values import Arguments
+
+# Takes the input tensors in order, and returns the output tensors in order.
+Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class BackendJob:
+    """One model to deploy. ``export`` and ``lower`` make it, and pass it to a ``Backend``.
+
+    Attributes:
+        model: The user's converted model, which a back end must not change.
+        options: A value for each option that the back end declares.
+        target: What the model was prepared for.
+        inputs: Fresh copies of the example's tensors, in order.
+        input_names: A name for each of them.
+
+    Example:
+        >>> import fxquant
+        >>> def op_names(job: fxquant.BackendJob) -> list[str]:
+        ...     return [str(node.target) for node in job.capture().graph.nodes]
+    """
+
+    model: nn.Module
+    _example: Arguments
+    options: Mapping[str, Any]
+
+    @property
+    def target(self) -> Target:
+        return parts_of(self.model, "export").target
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return capture.flat_inputs(self._example)
+
+    @property
+    def input_names(self) -> list[str]:
+        return capture.input_names(self.model, self._example)
+
+    def capture(
+        self,
+        dynamic_axes: Sequence[Mapping[int, str]] = (),
+        edit: Callable[[nn.Module], None] | None = None,
+        inputs: Sequence[Tensor] | None = None,
+    ) -> "torch.export.ExportedProgram":
+        """Return the model as one graph of ATen ops, with its Python forwards traced through.
+
+        Rounding is the op ``fxquant::requantize``, and an integer weight is read through
+        ``fxquant::dequantize``.
+
+        Args:
+            dynamic_axes: For each input, the axes to leave free, with their names.
+            edit: Changes a private copy of the model before it is captured.
+            inputs: Tensors to capture it on, in place of the example's.
+
+        Raises:
+            ExportError: The model cannot be one graph, such as if it branches on a tensor's value.
+        """
+        model, example = structural_copy(self.model, clone=True), self._example
+        if edit is not None:
+            edit(model)
+        if inputs is not None:
+            remaining = iter(inputs)
+            example = example.map(lambda _: next(remaining))
+        return capture.capture(model, example, dynamic_axes)
+
+
+class Backend(abc.ABC):
+    """A runtime and its file formats. A subclass must define ``write``.
+
+    A package offers its subclass in the entry point group ``fxquant.backends``, under the name
+    that targets give as their ``runtime``. It imports its runtime inside its methods, and raises
+    ``ExportError`` for a model that it cannot handle.
+
+    Attributes:
+        suffixes: Of the files that it writes, in lower case.
+        portable_suffixes: Those of them that it also writes for other runtimes' targets.
+        options: The keyword arguments of ``export`` that it takes, with their defaults.
+        extra: The extra of its package that installs its runtime.
+        rounding_modes: Those that its targets may have.
+
+    Example:
+        >>> import torch, fxquant
+        >>> class Exported(fxquant.Backend):
+        ...     suffixes = (".pt2",)
+        ...     def write(self, job, path):
+        ...         torch.export.save(job.capture(), path)
+        ...         module = torch.export.load(path).module()
+        ...         return lambda inputs: module(*inputs)
+    """
+
+    suffixes: ClassVar[tuple[str, ...]] = ()
+    portable_suffixes: ClassVar[tuple[str, ...]] = ()
+    options: ClassVar[Mapping[str, Any]] = MappingProxyType({})
+    extra: ClassVar[str | None] = None
+    rounding_modes: ClassVar[tuple[str, ...]] = ("half_even",)
+
+    @abc.abstractmethod
+    def write(self, job: BackendJob, path: Path) -> Runner | None:
+        """Write a model's file, and any others beside it.
+
+        Args:
+            job: The model, the example and the options.
+            path: In an empty folder, from which all files are moved once the check has passed.
+
+        Returns:
+            A function from the input tensors to the output tensors that runs the file, for that
+            check. None if it cannot be run here.
+        """
+
+    def compile(self, job: BackendJob) -> Runner | nn.Module:
+        """Make a model runnable, for ``lower``. By default it writes a temporary file.
+
+        Args:
+            job: The model, and an example of the shapes to compile for.
+
+        Returns:
+            A function like that of ``write``; or a module that is called like the model, at any
+            shape, which ``lower`` returns as it is.
+
+        Raises:
+            ExportError: ``write`` gives nothing that runs.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            run = self.write(job, Path(folder, f"model{self.suffixes[0]}"))
+        if run is None:
+            raise ExportError(
+                f"The back end of {job.target.name} writes files, and cannot run them. Use export."
+            )
+        return run
+
+    def owns(self, companion: Path, named: Path) -> bool:
+        """Whether ``export`` may replace a file that the user has not named. By default it may not.
+
+        Args:
+            companion: An existing file with the name of one that ``write`` has made.
+            named: The file that the user named, as it was before this export. It may not exist.
+        """
+        return False

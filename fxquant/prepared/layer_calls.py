@@ -1,0 +1,32 @@
+"""Reads the layers of a rewritten graph, with their operands, without running it."""
+
+from collections.abc import Iterable, Iterator
+
+from torch import fx, nn
+
+from fxquant.layers.weighted import Layer, LayerCall
+from fxquant.normalize.constants import evaluate, fetch
+from fxquant.prepared.region import Region
+
+OPERAND_KEYWORDS = ("norm", "input_quantizer", "is_smoothed", "equalizer")
+
+
+def layer_call_at(node: fx.Node, module: nn.Module) -> LayerCall | None:
+    layer = fetch(module, str(node.target)) if node.op == "call_module" else None
+    if not isinstance(layer, Layer):
+        return None
+    operands = (*node.args[1:], *map(node.kwargs.get, OPERAND_KEYWORDS))
+    return LayerCall(layer, *(evaluate(operand, module) for operand in operands))
+
+
+def eval_layer_calls(regions: Iterable[Region]) -> Iterator[LayerCall]:
+    """One for each layer that a graph for eval mode has."""
+    seen = set()
+    for region in regions:
+        for variant in region.variants:
+            if variant.program is None or variant.guards.are_for_training():
+                continue
+            for node in variant.program.graph.nodes:
+                if node.target not in seen and (call := layer_call_at(node, region.module)):
+                    seen.add(node.target)
+                    yield call

@@ -1,0 +1,22 @@
+"""The versions of the planning rules.
+
+A stored file names the rules that planned it. They plan whatever the file does not hold itself:
+every graph of a version 1 file, and any graph that a later call makes necessary. So a change to
+what the planner decides goes behind a property here, and a released version never changes.
+"""
+
+from dataclasses import dataclass
+
+from fxquant.stored import Stored
+
+LATEST = 2
+
+
+@dataclass(frozen=True)
+class Rules(Stored):
+    version: int = LATEST
+
+    @property
+    def matches_by_argument_name(self) -> bool:
+        """Whether a pattern's ``F.max_pool2d(x, 2)`` also matches ``nn.MaxPool2d(2)``."""
+        return self.version >= 2

@@ -1,0 +1,236 @@
+"""What we take each private name of torch to mean."""
+
+import inspect
+import os
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import fx, nn
+from torch.nn.utils import prune
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
+
+from fxquant.util import torch_private as private
+
+
+@fx.wrap
+def wrapped(x):
+    return x
+
+
+def test_each_name_has_a_test_here():
+    with open(__file__) as file:
+        tests = file.read()
+    names = [
+        name
+        for name, value in vars(private).items()
+        if name.isupper() or getattr(value, "__module__", None) == private.__name__
+    ]
+    untested = [name for name in names if f"private.{name}" not in tests]
+    assert len(names) > 30 and untested == ["Function"]  # which is a type variable
+
+
+def test_the_tables_are_the_live_ones():
+    norm = nn.BatchNorm1d(2)
+    private.child_table(norm)["child"] = child = nn.ReLU()
+    private.parameter_table(norm).pop("bias")
+    private.buffer_table(norm).pop("running_var")
+    private.unsaved_buffers(norm).add("running_mean")
+    assert norm.child is child and list(norm.state_dict()) == ["weight", "num_batches_tracked"]
+    assert [list(table) for table in private.tables_in(norm.__getstate__())] == [
+        ["child"],
+        ["weight"],
+        ["running_mean", "num_batches_tracked"],
+    ]
+
+
+def test_the_base_classes():
+    assert all(issubclass(c, private.BatchNorm) for c in (nn.BatchNorm3d, nn.SyncBatchNorm))
+    assert not issubclass(nn.InstanceNorm2d, private.BatchNorm)
+    assert all(issubclass(c, private.Convolution) for c in (nn.Conv1d, nn.ConvTranspose3d))
+    for operator in (torch.ops.aten.add, torch.ops.aten.add.Tensor):
+        assert isinstance(operator, private.OPERATOR_TYPES)
+
+
+def test_hooks():
+    layer, seen = nn.Linear(2, 2), []
+    handle = layer.register_forward_pre_hook(lambda *call: seen.append(call), with_kwargs=True)
+    assert list(private.forward_pre_hooks(layer)) == [handle.id]
+    private.remove_forward_pre_hook(layer, handle.id)
+    layer(torch.ones(2))
+    assert not seen and not private.has_hooks_after_input(layer)
+    for kind in ("forward_hook", "full_backward_hook", "full_backward_pre_hook"):
+        with getattr(layer, f"register_{kind}")(print):
+            assert private.has_hooks_after_input(layer)
+            assert (print in private.forward_hooks(layer).values()) == (kind == "forward_hook")
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    "apply", [nn.utils.spectral_norm, nn.utils.weight_norm, lambda m: prune.identity(m, "weight")]
+)
+def test_hooks_that_rebuild_a_weight(apply):
+    (hook,) = private.forward_pre_hooks(apply(nn.Linear(2, 2))).values()
+    assert private.rebuilt_by(hook) == "weight" and private.rebuilt_by(print) is None
+
+
+def test_state_hooks_can_be_removed():
+    layer = nn.utils.spectral_norm(nn.Linear(2, 2))
+    del layer.weight_u
+    private.remove_spectral_norm_state_hooks(layer)
+    layer.load_state_dict(dict(layer.state_dict()))  # the hook would miss weight_u
+    layer.register_load_state_dict_pre_hook(lambda *_: pytest.fail("it is still there"))
+    private.remove_load_hooks(layer)
+    assert not layer.load_state_dict(layer.state_dict()).missing_keys
+
+
+def test_a_recurrent_layer_takes_up_a_replaced_weight():
+    layer = nn.RNN(2, 2)
+    private.parameter_table(layer)["weight_ih_l0"] = new = nn.Parameter(torch.ones(2, 2))
+    private.refresh_rnn_weights(layer)
+    assert layer._flat_weights[0] is new
+
+
+def test_module_events():
+    seen = []
+
+    class Own(private.ModuleEvents, nn.Linear):
+        def on_move(self, convert):
+            return torch.Tensor.half
+
+        def before_load(self, state, prefix):
+            state[f"{prefix}bias"] = torch.ones(1)
+
+        def after_save(self, state, prefix):
+            del state[f"{prefix}bias"]
+
+    events = private.root_events(lambda *_: seen.append("move"), lambda *_: seen.append("load"))
+    model = type("Users", (events, nn.Sequential), {})(Own(1, 1)).double()
+    assert list(model.state_dict()) == ["0.weight"] and model[0].weight.dtype == torch.half
+    model.load_state_dict(model.state_dict())
+    assert model[0].bias == 1 and seen == ["move", "load"]
+    private.convert_tensors(layer := nn.Linear(1, 1), torch.Tensor.double)
+    assert layer.weight.dtype == torch.double
+
+
+def test_graph_modules_read_and_replicate():
+    module = fx.symbolic_trace(nn.ReLU())
+    assert getattr(module, private.GRAPH_ATTRIBUTE) is module.graph
+    assert getattr(module, private.CODE_ATTRIBUTE) == module.code
+    assert "_replicate_for_data_parallel" in inspect.getsource(nn.parallel.replicate)
+    assert private.ReplicatesAsModule._replicate_for_data_parallel(nn.ReLU())._is_replica
+
+
+def test_the_compiler():
+    layer = nn.Linear(2, 2)
+    compiled = torch.compile(layer)
+    assert private.is_compiled_wrapper(compiled) and not private.is_compiled_wrapper(layer)
+    assert compiled.get_submodule(private.COMPILED_CHILD) is layer
+    layer.compile()
+    assert callable(vars(layer)[private.COMPILED_CALL])
+    is_traced = private.hidden_from_compiler(lambda: torch.compiler.is_compiling())
+    assert torch.compile(lambda x: x + is_traced(), backend="eager")(torch.zeros(1)) == 0
+
+
+@pytest.mark.parametrize(
+    ("frame", "decorate"),
+    [
+        (private.CONTEXT_DECORATOR_FRAME, torch.no_grad()),
+        (private.AUTOCAST_DECORATOR_FRAME, torch.autocast("cpu")),
+        (private.COMPILER_DISABLED_FRAME, private.hidden_from_compiler),
+        (private.COMPILED_FRAME, torch.compile(backend="eager")),
+    ],
+)
+def test_the_frames_of_decorators(frame, decorate):
+    function, called = decorate(lambda: None), set()
+    sys.setprofile(
+        lambda f, *_: called.add((os.path.basename(f.f_code.co_filename), f.f_code.co_name))
+    )
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    assert frame in called
+
+
+def test_private_functions_go_by_these_names():
+    class Names(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen[func.__name__] = kwargs or {}
+            return func(*args, **(kwargs or {}))
+
+    seen, x = {}, torch.ones(1, 1, 2, 2)
+    with Names(), torch.no_grad():
+        F.softmax(x, 0)
+    assert private.SET_GRAD_ENABLED in seen
+    traced = fx.symbolic_trace(lambda x: torch._assert(x, ""))
+    assert list(traced.graph.nodes)[1].target.__name__ == private.ASSERT
+    assert private.STACK_LEVEL in seen["softmax"]
+    for name in (
+        *private.RNN_HOUSEKEEPING,
+        private.UNSAFE_VIEW,
+        f"{private.NEAREST_EXACT}_exact2d",
+    ):
+        assert any(hasattr(torch.ops.aten, each) for each in (name, f"{name}_flatten_weight"))
+
+
+def test_backward_is_told_from_forward():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(private.is_in_backward()))
+    x.sum().backward()
+    assert seen == [True] and not private.is_in_backward()
+
+
+def test_copy_each():
+    private.copy_each(
+        destinations := [torch.zeros(1), torch.zeros(2)], [torch.ones(1), torch.ones(2)]
+    )
+    assert torch.cat(destinations).tolist() == [1, 1, 1]
+
+
+def test_schemas():
+    (schema,) = private.operator_schemas("chunk")
+    (result,), (tensor, count, _) = schema.returns, schema.arguments
+    assert private.is_tensor_list_type(result.type) and not private.is_tensor_type(result.type)
+    assert private.is_tensor_type(tensor.type) and not private.is_tensor_list_type(tensor.type)
+    assert private.holds_tensor_type(result.type) and not private.holds_tensor_type(count.type)
+
+
+def test_fx_wrap():
+    assert private.is_fx_wrapped(globals(), "wrapped") and not private.is_fx_wrapped(globals(), "F")
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpointing_passes_one_of_its_entries(use_reentrant, monkeypatch):
+    seen = []
+    for owner, name in private.checkpoint_entries():
+
+        def noting(*args, original=getattr(owner, name), **kwargs):  # noqa: B008
+            seen.append(args[0] if args else kwargs["fn"])
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, noting)
+    checkpoint(torch.sin, torch.ones(1, requires_grad=True), use_reentrant=use_reentrant)
+    assert seen == [torch.sin]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/cpuinfo"), reason="only Linux lists the flags")
+def test_vnni():
+    with open("/proc/cpuinfo") as file:
+        assert private.cpu_has_vnni() == ("avx512_vnni" in file.read())
+
+
+def test_an_exported_batch_of_one_stays_free():
+    size = 1 if torch.__version__ >= "2.10" else 2  # torch 2.9 ignores the setting for an input
+    with private.sizes_of_one_stay_dynamic():
+        axes = ({0: torch.export.Dim.DYNAMIC},)
+        program = torch.export.export(nn.Linear(2, 2), (torch.ones(size, 2),), dynamic_shapes=axes)
+    private.drop_input_checks(program)
+    assert program.module()(torch.ones(5, 2)).shape == (5, 2)
+
+
+def test_the_decomposed_ops():
+    quantize = private.decomposed_quantization_ops().quantize_per_tensor
+    assert quantize(torch.tensor([1.0]), 0.5, 3, -128, 127, torch.int8).tolist() == [5]
