@@ -1,6 +1,5 @@
 """What a function's bytecode does that no proxy can intercept."""
 
-import dis
 import functools
 import inspect
 from collections import defaultdict
@@ -12,12 +11,16 @@ from weakref import WeakKeyDictionary
 from torch import nn
 
 from fxquant.ir.reasons import Refusal, RefusalCode
+from fxquant.trace.instructions import Instruction, index_at, instructions, operands
 from fxquant.util.torch_private import (
     forward_hooks,
     forward_pre_hooks,
 )
 
-_LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
+_LOCAL_LOADS = ("LOAD_FAST", "LOAD_DEREF")
+_LOCAL_STORES = ("STORE_FAST", "STORE_DEREF")
+_ITEM_WRITES = {"STORE_SUBSCR": 2, "DELETE_SUBSCR": 2, "STORE_SLICE": 3}  # container and key
+_COMPREHENSIONS = ("<listcomp>", "<setcomp>", "<dictcomp>", "<genexpr>")
 _CONSTRUCTORS = {"__init__", "__post_init__", "__new__", "__setattr__", "__setitem__"}
 _MUTATORS = {"append", "extend", "insert", "pop", "clear", "update", "add", "setdefault", "remove"}
 _AMBIENT_STATE = {
@@ -37,6 +40,8 @@ class IdentityTest:
     names: frozenset[str]  # the locals that its operands read
     offsets: range
     is_plain_none_test: bool  # exactly ``name is None`` or ``name is not None``
+    start: int  # the index of the first instruction at which those locals have their values
+    comprehension: int | None  # the inlined one that it is in
 
 
 @dataclass
@@ -49,111 +54,103 @@ class Line:
 
 
 @functools.lru_cache(maxsize=4096)
-def instructions(code: CodeType) -> list[dis.Instruction]:
-    return [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
-
-
-@functools.lru_cache(maxsize=4096)
 def notable_lines(code: CodeType) -> dict[int, Line]:
     """The lines of a function that need a look before they run on proxies."""
     steps, lines = instructions(code), defaultdict[int, Line](Line)
     for index, step in enumerate(steps):
-        name, line = step.opname, _line(step)
+        name, line = step.name, step.line
         if name == "IS_OP" or ("JUMP" in name and name.endswith("_NONE")):
-            span = _operands(steps, index, 2 if name == "IS_OP" else 1)
-            lines[_line(span[0])].identity_tests.append(_identity_test(span, step))
-        elif name == "LOAD_GLOBAL" and step.argval == "type":
-            lines[line].identity_tests.append(_identity_test(steps[index : index + 2], step))
+            for span in operands(steps, index, 2 if name == "IS_OP" else 1):
+                lines[steps[span[0]].line].identity_tests.append(_identity_test(steps, span, step))
+        elif name == "LOAD_GLOBAL" and step.value == "type":
+            lines[line].identity_tests.append(_identity_test(steps, [index, index + 1], step))
         elif name in ("STORE_ATTR", "DELETE_ATTR") and code.co_name not in _CONSTRUCTORS:
-            lines[line].assigned.append((_receiver(steps, index), step.argval))
+            lines[line].assigned.append((_receiver(steps, index), step.value))
         elif outer := _mutated_outer(code, steps, index):
-            lines[line].mutated_outer.append(outer)
+            lines[line].mutated_outer += outer
         elif refusal := _refusal(code, step):
             lines[line].refusal = refusal
     for step in steps:
-        if step.opname.startswith(("STORE_FAST", "STORE_DEREF")) and _line(step) in lines:
-            lines[_line(step)].tests_own_result |= bool(lines[_line(step)].identity_tests)
+        if step.name in _LOCAL_STORES and step.line in lines:
+            lines[step.line].tests_own_result |= bool(lines[step.line].identity_tests)
     return dict(lines)
 
 
-def _line(step: dis.Instruction) -> int:
-    return (step.positions.lineno if step.positions else None) or 0
-
-
-def _refusal(code: CodeType, step: dis.Instruction) -> Refusal | None:
-    if step.opname in ("BEFORE_WITH", "LOAD_SPECIAL"):
+def _refusal(code: CodeType, step: Instruction) -> Refusal | None:
+    if step.name == "BEFORE_WITH":
         return Refusal.of(RefusalCode.WITH_BLOCK)
-    if step.opname.startswith("MATCH_"):
+    if step.name.startswith("MATCH_"):
         return Refusal.of(RefusalCode.MATCHES)
-    if step.opname == "STORE_GLOBAL" or (
-        step.opname == "STORE_DEREF" and step.argval in code.co_freevars
-    ):
-        return Refusal.of(RefusalCode.ASSIGNS_OUTER, name=step.argval)
-    if (
-        step.opname.startswith("LOAD_")
-        and step.opname != "LOAD_CONST"
-        and step.argval in _AMBIENT_STATE
-    ):
-        return Refusal.of(RefusalCode.AMBIENT_STATE, name=step.argval)
+    if _assigns_outer(code, step):
+        return Refusal.of(RefusalCode.ASSIGNS_OUTER, name=step.value)
+    if step.name.startswith("LOAD_") and step.name != "LOAD_CONST" and step.value in _AMBIENT_STATE:
+        return Refusal.of(RefusalCode.AMBIENT_STATE, name=step.value)
     return None
 
 
-def _operands(steps: list[dis.Instruction], index: int, count: int) -> list[dis.Instruction]:
-    """The instructions that compute the top ``count`` stack entries before ``steps[index]``."""
-    start, pushed = index, 0
-    while start > 0 and (pushed < count or not _starts_expression(steps[start])):
-        start -= 1
-        pushed += dis.stack_effect(steps[start].opcode, steps[start].arg, jump=False)
-    return steps[start:index]
+def _assigns_outer(code: CodeType, step: Instruction) -> bool:
+    if step.name in _LOCAL_STORES and step.comprehension is not None:
+        # A := in a comprehension assigns outside it, whether or not that has its own frame.
+        own = (s.value for s in instructions(code) if s.name == "LOAD_FAST_AND_CLEAR")
+        return step.value not in own
+    is_nonlocal = step.name == "STORE_DEREF" and step.value in code.co_freevars
+    return is_nonlocal or step.name == "STORE_GLOBAL"
 
 
-def _starts_expression(step: dis.Instruction) -> bool:
-    return step.opname.startswith((*_LOCAL_LOADS, "LOAD_GLOBAL", "LOAD_CONST", "PUSH_NULL"))
+def _identity_test(steps: list[Instruction], span: list[int], test: Instruction) -> IdentityTest:
+    parts = [steps[index] for index in span if steps[index].name != "JUMP_FORWARD"]
+    names = frozenset(step.value for step in parts if step.name in _LOCAL_LOADS)
+    rest = [step for step in parts if not (step.name == "LOAD_CONST" and step.value is None)]
+    plain = len(rest) == len(names) == 1 and len(parts) == (2 if test.name == "IS_OP" else 1)
+    first = steps[span[0]]
+    start = span[0] + first.offset % 2  # the first half of a pair may store what the second loads
+    return IdentityTest(names, range(first.offset, test.offset), plain, start, first.comprehension)
 
 
-def _locals_read(step: dis.Instruction) -> tuple[str, ...]:
-    if not step.opname.startswith(_LOCAL_LOADS):
-        return ()
-    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
-
-
-def _identity_test(span: list[dis.Instruction], test: dis.Instruction) -> IdentityTest:
-    names = frozenset(name for step in span for name in _locals_read(step))
-    rest = [s for s in span if not (s.opname == "LOAD_CONST" and s.argval is None)]
-    plain = len(rest) == len(names) == 1 and len(span) == (2 if test.opname == "IS_OP" else 1)
-    return IdentityTest(names, range(span[0].offset, test.offset), plain)
-
-
-def _receiver(steps: list[dis.Instruction], index: int) -> str | None:
+def _receiver(steps: list[Instruction], index: int) -> str | None:
     """The local whose attribute ``steps[index]`` assigns, if it is a plain local."""
-    if steps[index - 1].opname == "SWAP":  # an augmented assignment: find where it read
-        attribute = steps[index].argval
-        while index > 1 and (steps[index - 1].opname, steps[index].argval) != ("COPY", attribute):
+    if steps[index - 1].name == "SWAP":  # an augmented assignment: find where it read
+        attribute = steps[index].value
+        while index > 1 and (steps[index - 1].name, steps[index].value) != ("COPY", attribute):
             index -= 1
         index -= 1
-    names = _locals_read(steps[index - 1])
-    return names[-1] if names else None
+    return steps[index - 1].value if steps[index - 1].name in _LOCAL_LOADS else None
 
 
-def _mutated_outer(code: CodeType, steps: list[dis.Instruction], index: int) -> str | None:
+def _mutated_outer(code: CodeType, steps: list[Instruction], index: int) -> list[str]:
     step = steps[index]
-    if step.opname in ("LOAD_METHOD", "LOAD_ATTR") and step.argval in _MUTATORS:
-        subject = steps[index - 1]
-    elif step.opname == "STORE_SUBSCR":
-        subject = _operands(steps, index, 2)[0]
+    if step.name == "LOAD_ATTR" and step.value in _MUTATORS:
+        subjects = [steps[index - 1]]
+    elif step.name in _ITEM_WRITES:
+        # An augmented assignment computes its value last, and swaps it under the others.
+        count = _ITEM_WRITES[step.name] + (steps[index - 1].name == "SWAP")
+        subjects = [steps[span[0]] for span in operands(steps, index, count)]
     else:
-        return None
-    # The closure of a comprehension or an inner function is its forward's own locals.
-    captured = subject.opname == "LOAD_DEREF" and code.co_name == "forward"
-    is_outer = subject.opname == "LOAD_GLOBAL" or (captured and subject.argval in code.co_freevars)
-    return subject.argval if is_outer else None
+        return []
+    return [
+        subject.value
+        for subject in subjects
+        if subject.name == "LOAD_GLOBAL"
+        or (subject.name == "LOAD_DEREF" and subject.value in code.co_freevars)
+    ]
+
+
+def outer_value(frame: FrameType, name: str) -> object:
+    """The value of a global, or of a variable that a forward has captured. Otherwise None."""
+    if name not in frame.f_code.co_freevars:
+        return frame.f_globals.get(name)
+    owner = frame
+    while owner.f_code.co_name in _COMPREHENSIONS and owner.f_back is not None:
+        owner = owner.f_back
+    # The closure of a comprehension or an inner function may be its forward's own locals.
+    is_captured = owner.f_code.co_name == "forward" and name in owner.f_code.co_freevars
+    return frame.f_locals.get(name) if is_captured else None
 
 
 @functools.lru_cache(maxsize=4096)
 def catches_exceptions(code: CodeType) -> bool:
-    return any(step.opname == "POP_EXCEPT" for step in instructions(code)) and not any(
-        step.opname == "WITH_EXCEPT_START" for step in instructions(code)
-    )
+    names = {step.name for step in instructions(code)}
+    return "POP_EXCEPT" in names and "WITH_EXCEPT_START" not in names
 
 
 def assigned_attributes(module: nn.Module) -> set[str]:
@@ -165,7 +162,7 @@ def assigned_attributes(module: nn.Module) -> set[str]:
         if hasattr(function, "__self__"):
             names |= _assigned_from(function.__self__.__class__, function.__name__)
         elif code := getattr(function, "__code__", None):
-            names.update(step.argval for step in instructions(code) if step.opname == "STORE_ATTR")
+            names.update(step.value for step in instructions(code) if step.name == "STORE_ATTR")
         else:
             names |= _assigned_from(function.__class__, "__call__")
     return names
@@ -193,7 +190,7 @@ def _find_assigned(cls: type, entry: str) -> frozenset[str]:
             )
             pending += [method.__code__ for method in methods if hasattr(method, "__code__")]
         else:
-            names.update(step.argval for step in instructions(item) if step.opname == "STORE_ATTR")
+            names.update(step.value for step in instructions(item) if step.name == "STORE_ATTR")
             pending += [
                 *(c for c in item.co_consts if isinstance(c, CodeType)),
                 *set(item.co_names) - reached,
@@ -202,48 +199,15 @@ def _find_assigned(cls: type, entry: str) -> frozenset[str]:
     return frozenset(names)
 
 
-def _index_at(steps: list[dis.Instruction], offset: int) -> int:
-    return max(index for index, step in enumerate(steps) if step.offset <= offset)
-
-
 def unpacked_length(frame: FrameType) -> int | None:
     """How many targets the running ``a, b = value`` has."""
     steps = instructions(frame.f_code)
-    step = steps[_index_at(steps, frame.f_lasti)]
-    return step.argval if step.opname == "UNPACK_SEQUENCE" else None
+    step = steps[index_at(steps, frame.f_lasti)]
+    return step.value if step.name == "UNPACK_SEQUENCE" else None
 
 
-def only_surviving_answer(frame: FrameType) -> bool | None:
-    """The truth value to give when the other one leads straight to a ``raise``."""
+def position(frame: FrameType) -> tuple[str, int]:
+    """The running function and offset. From 3.12, each branch may have a copy of a short return."""
     steps = instructions(frame.f_code)
-    index = _index_at(steps, frame.f_lasti)
-    index += steps[index].opname == "TO_BOOL"
-    jump = steps[index]
-    if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("_TRUE", "_FALSE"))):
-        return None
-    jumps_on = jump.opname.endswith("_TRUE")
-    if _always_raises(steps, index + 1):
-        return jumps_on
-    return not jumps_on if _always_raises(steps, _landing(steps, jump)) else None
-
-
-def _landing(steps: list[dis.Instruction], jump: dis.Instruction) -> int:
-    return next(index for index, step in enumerate(steps) if step.offset >= jump.argval)
-
-
-def _always_raises(steps: list[dis.Instruction], start: int) -> bool:
-    """Whether each path from ``start`` ends in a ``raise``, without looping."""
-    pending, seen = [start], set()
-    while pending:
-        index = pending.pop()
-        if index in seen:
-            continue
-        seen.add(index)
-        name = steps[index].opname
-        if name.startswith(("RETURN", "YIELD", "FOR_ITER")) or "BACKWARD" in name:
-            return False
-        if "JUMP" in name:
-            pending.append(_landing(steps, steps[index]))
-        if name not in ("JUMP_FORWARD", "RAISE_VARARGS"):
-            pending.append(index + 1)
-    return True
+    step = steps[index_at(steps, frame.f_lasti)]
+    return frame.f_code.co_qualname, step.first_copy + frame.f_lasti - step.offset

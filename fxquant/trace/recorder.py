@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, fx, nn
 from torch.overrides import TorchFunctionMode
 
-from fxquant.ir.facts import NodeFacts, Origin, set_facts
+from fxquant.ir.facts import NodeFacts, Origin, facts, set_facts
 from fxquant.ir.guards import Question
 from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.stored import keep_version_1_names
-from fxquant.trace import bytecode, primitives
+from fxquant.trace import branches, bytecode, primitives
 from fxquant.trace.frames import source_of, user_frames
 from fxquant.trace.proxy import Traced, type_of
 from fxquant.trace.type_inference import result_type
@@ -65,7 +65,7 @@ class Recorder(TorchFunctionMode):
     def truth(self, value: Traced, frame: types.FrameType) -> bool:
         if value._node.op == "placeholder" and value._node.target in self.flags:
             return self.ask(Question(str(value._node.target), "is true"))
-        answer = bytecode.only_surviving_answer(frame)
+        answer = branches.only_surviving_answer(frame, _equality(value._node, frame))
         if answer is None:
             if type_of(value) is ValueType.TENSOR:
                 self.refuse(RefusalCode.BRANCHES_ON_VALUE)
@@ -101,7 +101,7 @@ class Recorder(TorchFunctionMode):
             self.refuse(RefusalCode.WRITES_CONSTANT)
         position = source = None
         if frames := user_frames(self.entry_frame):
-            position = frames[0].f_code.co_qualname, frames[0].f_lasti
+            position = bytecode.position(frames[0])
             source = source_of(frames[0])
         if any(bytecode.catches_exceptions(frame.f_code) for frame in frames):
             self.refuse(RefusalCode.CATCHES)
@@ -161,6 +161,14 @@ class Recorder(TorchFunctionMode):
 
     def _proxy(self, value: Any) -> Traced:
         return value if type(value) is Traced else self._object(value)
+
+
+def _equality(node: fx.Node, frame: types.FrameType) -> branches.Equality | None:
+    if node.target is not operator.eq:
+        return None
+    positions = filter(None, (facts(operand).origin.position for operand in node.all_input_nodes))
+    here = frame.f_code.co_qualname
+    return branches.Equality(frozenset(offset for name, offset in positions if name == here))
 
 
 def _writes_to_constant(node: fx.Node) -> bool:

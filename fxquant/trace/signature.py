@@ -1,6 +1,7 @@
 """A forward's parameters, and how a call's arguments map onto them."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +12,20 @@ from fxquant.ir.guards import Question
 _EXTRAS = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
+def signature_of(function: Callable[..., Any], follow_wrapped: bool = True) -> inspect.Signature:
+    """``inspect.signature``, also if an annotation names what only a type checker imports."""
+    options: dict[str, Any] = {}
+    if sys.version_info >= (3, 14):  # where annotations are evaluated when they are read
+        import annotationlib
+
+        options["annotation_format"] = annotationlib.Format.FORWARDREF
+    return inspect.signature(function, follow_wrapped=follow_wrapped, **options)
+
+
 class Signature:
     def __init__(self, forward: Callable[..., Any]) -> None:
         # A decorator may do anything with the arguments, so its own signature counts.
-        everything = inspect.signature(forward, follow_wrapped=False).parameters.values()
+        everything = signature_of(forward, follow_wrapped=False).parameters.values()
         named = [p for p in everything if p.kind not in _EXTRAS]
         self.names = tuple(p.name for p in named)
         self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in named)

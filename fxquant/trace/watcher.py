@@ -18,6 +18,7 @@ from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import bytecode
 from fxquant.trace.frames import Author, author, user_frames
+from fxquant.trace.instructions import index_at, instructions
 from fxquant.trace.proxy import Traced, type_of
 from fxquant.trace.recorder import Recorder
 from fxquant.util import torch_private
@@ -58,6 +59,8 @@ class Watcher:
         # A collection would run other people's finalizers, which look like the forward's code.
         self._previous, self._was_collecting = sys.gettrace(), gc.isenabled()
         gc.disable()
+        if sys.version_info[:2] == (3, 12):  # it has opcode events only if asked before settrace
+            sys._getframe().f_trace_opcodes = True
         self.resume()
 
     def resume(self) -> None:
@@ -96,15 +99,21 @@ class Watcher:
                 self._note_settings(frame)
             self._shadow_globals(frame)
         lines = bytecode.notable_lines(code)
+        if not lines:
+            return None
+        frame.f_trace = self._on_line  # from 3.13, only such a frame can ask for opcode events
         frame.f_trace_opcodes = any(line.tests_own_result for line in lines.values())
-        return self._on_line if lines else None
+        return self._on_line
 
     def _on_line(self, frame: types.FrameType, event: str, arg: object) -> Any:
-        line = bytecode.notable_lines(frame.f_code).get(frame.f_lineno)
-        if event == "opcode" and line is not None:
-            for test in (t for t in line.identity_tests if t.offsets.start == frame.f_lasti):
-                for name in test.names:
-                    self._check_identity(frame.f_locals.get(name), test)
+        lines, steps = bytecode.notable_lines(frame.f_code), instructions(frame.f_code)
+        index = index_at(steps, frame.f_lasti)
+        if event == "opcode":
+            for test in (t for line in lines.values() for t in line.identity_tests):
+                if test.start == index:
+                    for name in test.names:
+                        self._check_identity(frame.f_locals.get(name), test)
+        line = lines.get(frame.f_lineno)
         if event != "line" or line is None:
             return self._on_line
         scope = frame.f_locals
@@ -114,11 +123,13 @@ class Watcher:
             if not isinstance(scope.get(local or ""), nn.Module):
                 self._recorder.refuse(RefusalCode.ASSIGNS_ATTRIBUTE, name=attribute)
         for name in line.mutated_outer:
-            if isinstance(scope.get(name, frame.f_globals.get(name)), list | dict | set):
+            if isinstance(bytecode.outer_value(frame, name), list | dict | set):
                 self._recorder.refuse(RefusalCode.CHANGES_OUTER, name=name)
         for test in line.identity_tests:
-            for name in test.names:
-                self._check_identity(scope.get(name), test)
+            # Inside an inlined comprehension and outside it, one name may be two variables.
+            if test.comprehension == steps[index].comprehension:
+                for name in test.names:
+                    self._check_identity(scope.get(name), test)
         return self._on_line
 
     def _check_identity(self, value: Any, test: bytecode.IdentityTest) -> None:
@@ -146,9 +157,9 @@ class Watcher:
 
     def _note_settings(self, frame: types.FrameType) -> None:
         scope = frame.f_globals
-        for step in bytecode.instructions(frame.f_code):
-            name = step.argval
-            if step.opname == "LOAD_GLOBAL" and name in scope and is_setting(scope[name]):
+        for step in instructions(frame.f_code):
+            name = step.value
+            if step.name == "LOAD_GLOBAL" and name in scope and is_setting(scope[name]):
                 self.settings.setdefault((id(scope), name), GlobalSetting(scope, name))
 
     def _shadow_globals(self, frame: types.FrameType) -> None:

@@ -10,28 +10,38 @@ from support.checks import assert_exact_when_disabled, calibrated, run_onnx, sqn
 from torch import fx
 
 import fxquant
+from fxquant.ir.reasons import RefusalCode
+from fxquant.prepared.parts import parts_of
 
 CASES = {case.name: case for case in traps.CASES}
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 NOT_EXPORTABLE = {"data_branch", "child_mutates_list"}
-ONE_GRAPH = (
-    set(CASES)
-    - NOT_EXPORTABLE
-    - {
-        *("shape_branch", "len_and_star_shape", "loop_over_frames", "cached_grid", "no_grad_block"),
-        *("checkpointed_block", "stock_transformer", "child_returns_none", "hook_sets_attribute"),
-        *(
-            "iterated_sequential",
-            "layer_drop",
-            "custom_backward",
-            "bare_weights_in_python",
-            "checkpointed_function",
-            "legacy_constant",
-            "type_tests",
-            "caught_error",
-        ),
-    }
-)
+# The same on every version of Python. Each other trap is one graph.
+PYTHON_FORWARDS = {
+    "data_branch": {"": RefusalCode.BRANCHES_ON_VALUE},
+    "shape_branch": {"": RefusalCode.BRANCHES_ON_SHAPE},
+    "len_and_star_shape": {"": RefusalCode.NEEDS_NUMBER},
+    "loop_over_frames": {"": RefusalCode.RAISES},
+    "cached_grid": {"": RefusalCode.KEEPS_STATE},
+    "no_grad_block": {"": RefusalCode.WITH_BLOCK},
+    "checkpointed_block": {"": RefusalCode.CHECKPOINTS_OR_UNCOMPILED},
+    "stock_transformer": {"layer": RefusalCode.BRANCHES_ON_SHAPE},
+    "child_returns_none": {"": RefusalCode.ASKS_OF_VALUE},
+    "child_mutates_list": {"": RefusalCode.SHARES_OBJECT},
+    "hook_sets_attribute": {"": RefusalCode.READS_CHANGED},
+    "iterated_sequential": {"": RefusalCode.NEEDS_NUMBER},
+    "layer_drop": {"": RefusalCode.DRAWS_RANDOM},
+    "custom_backward": {"": RefusalCode.CUSTOM_FUNCTION},
+    "bare_weights_in_python": {"": RefusalCode.NEEDS_NUMBER},
+    "checkpointed_function": {"": RefusalCode.CHECKPOINTS_OR_UNCOMPILED},
+    "legacy_constant": {"": RefusalCode.WRITES_CONSTANT},
+    "type_tests": {"": RefusalCode.TESTS_TYPE},
+    "caught_error": {"": RefusalCode.CATCHES},
+}
+
+
+def refusal_of(region):
+    return (region.refusal or region.usual_variant().refusal).code
 
 
 def calls(case):
@@ -56,9 +66,10 @@ def test_keeps_the_users_model_and_needs_no_repair(case):
     assert set(before) == set(model.state_dict()) <= set(prepared.state_dict())
     assert sqnr(before, model.state_dict()) == float("inf")
     assert torch.equal(random_state, torch.get_rng_state())
+    regions = parts_of(prepared, "test").regions
     forwards = fxquant.inspect(prepared).summary["python_forwards"]
-    assert not any("as a graph" in forward["reason"] for forward in forwards)
-    assert bool(forwards) != (case.name in ONE_GRAPH)
+    verdict = {f["name"]: refusal_of(regions[f["name"]]) for f in forwards}
+    assert verdict == PYTHON_FORWARDS.get(case.name, {})
 
 
 @each_case
