@@ -18,6 +18,7 @@ from fxquant.normalize.arguments import named_arguments
 from fxquant.normalize.spellings import kinds_of_layer, options_of_layer
 from fxquant.stored import Stored
 from fxquant.trace.exclusions import TraceExclusions
+from fxquant.trace.instructions import unknown_python
 from fxquant.trace.tracer import trace
 from fxquant.util.torch_private import (
     child_table,
@@ -117,6 +118,8 @@ def trace_function(
 
 def templates_of(function: Callable[..., Any], parameters: list[Parameter]) -> list[Step]:
     """The last step of each form of a pattern: one form for each choice of optional layers."""
+    if unknown_python():  # no forward is a graph there, so there is nothing to match
+        return []
     optional = [parameter for parameter in parameters if parameter.optional]
     choices = (itertools.combinations(optional, size) for size in range(len(optional) + 1))
     forms = (_template(function, parameters, absent) for absent in itertools.chain(*choices))

@@ -1,10 +1,12 @@
 """Traces one forward, and through every child whose forward is faithful to a graph."""
 
 import contextlib
+import functools
 import sys
 import threading
 import traceback
 import types
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.errors import first_line
+from fxquant.errors import FallbackWarning, first_line
 from fxquant.ir.guards import Guards, Question, has_hooks, is_class_data
 from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.value_type import ValueType
@@ -21,6 +23,7 @@ from fxquant.trace import leaves, primitives
 from fxquant.trace.attributes import Attributes, join
 from fxquant.trace.exclusions import TraceExclusions
 from fxquant.trace.frames import Author, author, user_frames
+from fxquant.trace.instructions import NEWEST_PYTHON, OLDEST_PYTHON, unknown_python
 from fxquant.trace.proxy import NeedsNumber, Traced
 from fxquant.trace.recorder import Recorder, Untraceable
 from fxquant.trace.signature import Signature
@@ -51,6 +54,11 @@ def trace(
 
     The guards watch ``guarded``, if ``module`` is only a copy of it in another mode.
     """
+    # We could overlook an ``is None`` or a write to outer state there, and make a wrong graph.
+    if version := unknown_python():
+        warn_of_unknown_python(version)
+        refusal = Refusal.of(RefusalCode.UNKNOWN_BYTECODE, version=version)
+        return exclusions.python.setdefault(path, refusal)
     none_arguments: set[str] = set()
     while path not in exclusions.python:
         known = exclusions.count()
@@ -66,6 +74,19 @@ def trace(
         if known == exclusions.count():
             return attempt.result(module if guarded is None else guarded)
     return exclusions.python[path]
+
+
+@functools.cache
+def warn_of_unknown_python(version: str) -> None:
+    """Warn, once in a process."""
+    oldest, newest = (f"{major}.{minor}" for major, minor in (OLDEST_PYTHON, NEWEST_PYTHON))
+    warnings.warn(
+        f"fxquant does not know the bytecode of Python {version}, so every forward stays Python. "
+        "Layers are quantized one by one, and nothing is fused or folded. "
+        f"Use CPython {oldest} to {newest}, or a newer fxquant.",
+        FallbackWarning,
+        stacklevel=2,
+    )
 
 
 class _Attempt:
