@@ -4,14 +4,14 @@ import enum
 import functools
 import os
 import sys
-import sysconfig
 from types import FrameType
 
 import torch
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_STANDARD = sysconfig.get_path("stdlib") + os.sep
+# As code objects spell it. Under Homebrew, sysconfig names the same folder by a symlink.
+_STANDARD = os.path.dirname(functools.wraps.__code__.co_filename) + os.sep
 _TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
 
 
