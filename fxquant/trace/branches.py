@@ -1,5 +1,6 @@
 """Tells a check, which only raises, from a branch."""
 
+import inspect
 from collections.abc import Collection
 from dataclasses import dataclass
 from types import FrameType
@@ -32,9 +33,12 @@ def only_surviving_answer(frame: FrameType, equality: Equality | None) -> bool |
     # asks whether their items are equal, and that answer is not the one that the jump gets.
     if steps[index].value != "==":
         return None
-    right = operands(steps, index, 1)[0]
-    left = operands(steps, right[0], 1)[0]
-    sides = [_is_container(frame, [steps[i] for i in side], equality) for side in (left, right)]
+    right = operands(steps, index, 1)
+    left = operands(steps, min(right)[0], 1)
+    sides = [
+        _is_container(frame, [steps[i] for i in paths[0]], equality) if len(paths) == 1 else None
+        for paths in (left, right)
+    ]
     if False in sides:
         return answer
     # To require that all items are equal is right for containers too.
@@ -44,15 +48,31 @@ def only_surviving_answer(frame: FrameType, equality: Equality | None) -> bool |
 def _is_container(frame: FrameType, span: list[Instruction], equality: Equality) -> bool | None:
     """Whether the operand that ``span`` computes is a Python container; None if that is unknown."""
     first, last, steps = span[0], span[-1], instructions(frame.f_code)
-    if last.name in ("LOAD_CONST", "LOAD_FAST", "LOAD_DEREF"):
-        value = last.value if last.name == "LOAD_CONST" else frame.f_locals.get(last.value)
-        kind = type(value)
-        return issubclass(kind, Collection) and not hasattr(kind, "__torch_function__")
+    if (kind := _type_of_name(frame, span)) is not None:
+        is_tensor = hasattr(kind, "__torch_function__")
+        return issubclass(kind, Collection) and not is_tensor and kind is not str
     is_converted = first.name == "LOAD_GLOBAL" and first.value in ("tuple", "list", "sorted")
     if last.name in _DISPLAYS or (is_converted and last.name == "CALL"):
         return True
     made = {steps[index_at(steps, offset)].first_copy for offset in equality.made_at}
     return False if last.first_copy in made else None
+
+
+def _type_of_name(frame: FrameType, span: list[Instruction]) -> type | None:
+    """The type of a constant, a variable or ``variable.attribute``, found without running code."""
+    first, *rest = span
+    if first.name == "LOAD_CONST":
+        value = first.value
+    elif first.name in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL"):
+        scope = frame.f_globals if first.name == "LOAD_GLOBAL" else frame.f_locals
+        value = scope.get(first.value)
+    else:
+        return None
+    for step in rest:
+        if step.name != "LOAD_ATTR":
+            return None
+        value = inspect.getattr_static(value, step.value, None)
+    return None if value is None or hasattr(type(value), "__get__") else type(value)
 
 
 def _answer_at(steps: list[Instruction], index: int) -> bool | None:

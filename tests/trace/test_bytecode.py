@@ -69,6 +69,9 @@ IDIOMS = {
         "raise_if_unequal": "if x.dim() != 2:\n    raise ValueError('rank')",
         "raise_if_equal": "if x.shape[0] == 5:\n    raise ValueError",
         "raise_if_equals_attribute": "if x.shape[0] == self.width:\n    raise ValueError",
+        "raise_if_helper_equals": "if width(x.T) == self.width:\n    raise ValueError",
+        "raise_if_helper_equals_global": "if width(x[:, 1:]) == COUNT:\n    raise ValueError",
+        "assert_device": "assert (lambda: x.device.type)() == 'cpu'",
         "raise_if_local_equals": "n, _ = x.shape\nif n == self.width:\n    raise ValueError",
         "raise_if_shape_is_tuple": "if x.shape == (5, 4):\n    raise ValueError",
         "raise_if_or": "if x.dim() != 2 or x.shape[0] > 4:\n    raise ValueError",
@@ -136,6 +139,8 @@ IDIOMS = {
         "raise_if_tuples_equal": "n, c = x.shape\nif (n, c) == (2, 5):\n    raise ValueError",
         "raise_if_local_tuple": "s = size(x)\nif s == (2, 5):\n    raise ValueError",
         "raise_if_returned_tuple": "if size(x) == size(x[:, 1:]):\n    raise ValueError",
+        "raise_if_chosen_tuple": "s, n = size(x), 0\n"
+        "if (s if self.on else n) == (2, 5):\n    raise ValueError",
         "filter_by_shape": "y = sum([t for t in (x, y) if t.shape[0] == 2], y)",
         "match_number": "match x.shape[0]:\n    case 2:\n        y = -y",
     },
