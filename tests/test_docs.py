@@ -46,3 +46,11 @@ def test_each_public_name_is_documented():
     page = (ROOT / "docs" / "api.md").read_text()
     assert [name for name in fxquant.__all__ if not re.search(rf"\b{name}\b", page)] == []
     assert all(getattr(fxquant, name).__name__ == name for name in fxquant.__all__)
+
+
+def test_the_files_that_the_architecture_names_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    paths = re.findall(r"`([\w/]+(?:/|\.py|\.toml|\.txt))`", page)
+    homes = ROOT, ROOT / "fxquant", ROOT / "fxquant" / "util"
+    assert len(paths) > 40
+    assert [path for path in paths if not any((home / path).exists() for home in homes)] == []

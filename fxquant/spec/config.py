@@ -88,7 +88,7 @@ class Config(Precision):
             path: A TOML file whose keys are the arguments of ``Config``.
 
         Raises:
-            ConfigError: The file is missing, malformed or past the limits in docs/api.md.
+            ConfigError: The file is missing, malformed or past the limits in docs/files.md.
         """
         keys = [name for name in settings.field_names(cls) if name != "file"]
         data = read_toml(path)

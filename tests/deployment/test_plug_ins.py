@@ -1,8 +1,10 @@
 """A back end in a distribution of its own, installed with pip. It uses public names alone."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support.checks import install
@@ -103,3 +105,14 @@ def test_runtimes_are_told_not_to_report_unless_the_user_asks(given, wanted):
     )
     command = [sys.executable, "-c", program]
     assert subprocess.check_output(command, env=environment, text=True).strip() == wanted
+
+
+def test_the_manuals_back_end_works(tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "backends.md").read_text()
+    source, entry, usage = re.findall(r"^```(?:py|ini)\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    project = f'[project]\nname = "acme"\nversion = "1"\n{entry}'
+    files = {"pyproject.toml": project, "acme_fxquant.py": f"import fxquant, torch\n{source}"}
+    environment = os.environ | {"PYTHONPATH": str(install(tmp_path, files))}
+    program = f"{PROGRAM}\nmodel, loader, example = torch.nn.Linear(4, 2), [x], x\n{usage}"
+    subprocess.run([sys.executable, "-c", program], env=environment, cwd=tmp_path, check=True)
+    assert (tmp_path / "model.pt2").exists()

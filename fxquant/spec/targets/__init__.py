@@ -126,7 +126,7 @@ class Target(Stored):
             path: A TOML file with the arguments of ``Target``, ``extends`` and ``version``.
 
         Raises:
-            ConfigError: The file is missing, malformed or past the limits in docs/api.md.
+            ConfigError: The file is missing, malformed or past the limits in docs/files.md.
         """
         keys = [*settings.field_names(cls), "extends", "version"]
         data = read_toml(path)
