@@ -102,9 +102,9 @@ def test_float_when_disabled_and_simulated_when_converted(model):
 @settings(max_examples=10, deadline=None, derandomize=True, database=None)
 @torch.no_grad()
 def test_onnx_runtime_computes_what_is_simulated(model, tmp_path_factory):
-    x, path = images(3, 8), tmp_path_factory.mktemp("random") / "m.onnx"
-    prepared = calibrated(model.eval(), x, images(2, 7))
-    fxquant.export(fxquant.convert(prepared), path, x)
+    example, x, path = images(3, 8), images(3, 8), tmp_path_factory.mktemp("random") / "m.onnx"
+    prepared = calibrated(model.eval(), example, x, images(2, 7))
+    fxquant.export(fxquant.convert(prepared), path, example)
     outputs, ops = run_onnx(path, x)
     assert sqnr(prepared(x), outputs) > sqnr(model(x), prepared(x)) - 1
     assert "Conv" not in ops

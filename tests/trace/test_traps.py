@@ -12,6 +12,7 @@ from torch import fx
 import fxquant
 from fxquant.ir.reasons import RefusalCode
 from fxquant.prepared.parts import parts_of
+from fxquant.util.values import map_tensors
 
 CASES = {case.name: case for case in traps.CASES}
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
@@ -111,8 +112,9 @@ def test_resumes_from_a_state_dict(case):
 @pytest.mark.parametrize("name", sorted(set(CASES) - NOT_EXPORTABLE))
 def test_onnx_runtime_runs_it_in_integers(name, tmp_path):
     case = CASES[name]
-    args, prepared = case.inputs(0), calibrated(case.build(), *calls(case))
-    fxquant.export(fxquant.convert(prepared), tmp_path / "m.onnx", args)
+    example, prepared = case.inputs(0), calibrated(case.build(), *calls(case))
+    fxquant.export(fxquant.convert(prepared), tmp_path / "m.onnx", example)
+    args = map_tensors(example, lambda tensor: tensor.roll(1, 0).roll(1, -1))
     outputs, ops = run_onnx(tmp_path / "m.onnx", *args)
     assert sqnr(prepared(*args), outputs) > 30
     assert {"QLinearConv", "QGemm"} & set(ops)
