@@ -69,8 +69,9 @@ class Traced:
         if self._known is not None and name in ("shape", "ndim", "size", "dim", "numel"):
             self._recorder.shapes_read.add(str(self._node.target))
             return getattr(self._known, name)
+        is_device = self._node.target is getattr and self._node.args[1] == "device"
         if callable(getattr(Tensor, name, None)) and (
-            value_type is ValueType.TENSOR or name not in _CONTAINER_METHODS
+            value_type is ValueType.TENSOR or not (name in _CONTAINER_METHODS or is_device)
         ):
             return functools.partial(_call_method, self, name)
         value_type = ATTRIBUTE_TYPES.get(name, ValueType.UNKNOWN)
