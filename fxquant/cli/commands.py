@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         print(json.dumps(data[0] if len(data) == 1 else data, indent=2))
     else:
         if len(reports) > 1:
-            console.print(terminal.side_by_side(reports, options.all))
+            console.print(terminal.side_by_side([(r.summary, r.ops) for r in reports], options.all))
         else:
             console.print(terminal.whole(reports[0].summary, reports[0].ops, options.all))
         for timing in (timing for each in timings for timing in each):

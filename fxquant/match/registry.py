@@ -151,7 +151,7 @@ class Library(Stored):
     def _from_data(self, data: dict[str, Any]) -> None:
         vars(self).update(data)
         known = {pattern.name: pattern for pattern in _installed()[1]}
-        self.tiers["built-in"] = [known[name] for name in self.tiers["built-in"] if name in known]
+        self.tiers["built-in"] = [known[n] for n in data["tiers"]["built-in"] if n in known]
 
     def fusions(self) -> list[list[Fusion]]:
         return [[p for p in tier if isinstance(p, Fusion)] for tier in self.tiers.values()]

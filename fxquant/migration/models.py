@@ -78,7 +78,7 @@ def _split(store: Store, old: Fields, regions: dict[str, Fields]) -> None:
     parts = Parts(
         root, old["target"], old["config"], store, interception, step, old["regions"], old["recipe"]
     )
-    vars(root).update({STORE: store, PARTS: parts})
+    root.__dict__.update({STORE: store, PARTS: parts})
     for index, (path, fields) in enumerate(regions.items()):
         kept = ("module", "path", "builder", "own_forward", "variants", "refusal")
         new = {"index": index, "interception": interception, "step": step}

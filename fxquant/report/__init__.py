@@ -17,7 +17,7 @@ from fxquant.prepared.parts import parts_of
 from fxquant.prepared.root import Root
 from fxquant.report import page, terminal
 from fxquant.report.exportability import export_problem
-from fxquant.report.summary import summarize
+from fxquant.report.summary import Summary, summarize
 from fxquant.spec.config import Config
 from fxquant.spec.targets import Target
 from fxquant.stored import Stored
@@ -41,7 +41,7 @@ class Report(Stored):
         8
     """
 
-    summary: dict[str, Any]
+    summary: Summary
     ops: list[Row]
 
     def to_dict(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The figures at the top of a report."""
 
 from collections import Counter, defaultdict
-from typing import Any
+from typing import TypedDict
 
 from fxquant.analysis.op_rows import PythonForward, compiler_of
 from fxquant.analysis.size import stored_bytes, weight_rows
@@ -9,13 +9,40 @@ from fxquant.ir.rows import Row
 from fxquant.prepared.parts import Parts
 
 
+class Island(TypedDict):
+    first: str
+    ops: list[str]
+    boundary_elements: int | None
+
+
+class Summary(TypedDict):
+    """docs/inspect.md says what each field means."""
+
+    model: str
+    target: str
+    ops: dict[str, int]
+    macs: int | None
+    int8_mac_share: float | None
+    int8_layer_mac_share: float | None
+    weights: int
+    int8_weight_share: float
+    fusions: dict[str, int]
+    islands: list[Island]
+    python_forwards: list[PythonForward]
+    float_bytes: int
+    quantized_bytes: int
+    export_problem: str | None
+    notes: list[str]
+    next_steps: list[str]
+
+
 def summarize(
     parts: Parts, rows: list[Row], forwards: list[PythonForward], export_problem: str | None
-) -> dict[str, Any]:
+) -> Summary:
     compiler, root = compiler_of(parts), parts.root
     weights, (float_bytes, quantized_bytes) = weight_rows(rows), stored_bytes(parts, rows)
     rounded = [row for row in weights.values() if row.weight_bits]
-    summary = {
+    summary: Summary = {
         "model": type(root).__name__,
         "target": compiler.context.target.name,
         "ops": {
@@ -39,8 +66,10 @@ def summarize(
         "quantized_bytes": quantized_bytes,
         "export_problem": export_problem,
         "notes": list(compiler.notes),
+        "next_steps": [],
     }
-    return summary | {"next_steps": _next_steps(summary, rows)}
+    summary["next_steps"] = _next_steps(summary, rows)
+    return summary
 
 
 def _share(part: int, whole: int) -> float:
@@ -52,7 +81,7 @@ def _mac_share(rows: list[Row]) -> float:
     return _share(sum(count for count, is_integer in macs if is_integer), sum(c for c, _ in macs))
 
 
-def _islands(rows: list[Row], measured: bool) -> list[dict[str, Any]]:
+def _islands(rows: list[Row], measured: bool) -> list[Island]:
     members = defaultdict(list)
     for row in rows:
         if row.island:
@@ -67,7 +96,7 @@ def _islands(rows: list[Row], measured: bool) -> list[dict[str, Any]]:
     ]
 
 
-def _next_steps(summary: dict[str, Any], rows: list[Row]) -> list[str]:
+def _next_steps(summary: Summary, rows: list[Row]) -> list[str]:
     steps = []
     if summary["export_problem"]:
         steps.append(f"Before you train: {summary['export_problem']}")

@@ -3,27 +3,27 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from fxquant.ir.rows import Row
+from fxquant.report.summary import Summary
 from fxquant.util.terminal import plain, table
 
 _STYLES = {"quantized": "green", "passthrough": "cyan", "float": "yellow"}
 _LISTED = 4  # entries of a list that the summary shows
 
 
-def whole(summary: dict[str, Any], rows: list[Row], expand: bool) -> RenderableType:
+def whole(summary: Summary, rows: list[Row], expand: bool) -> RenderableType:
     title = plain(f"{summary['model']} on {summary['target']}", "bold")
     lines = [(plain(label, "bold"), value) for label, value in summary_lines(summary)]
     return Group(title, table(("", ""), lines), Text(), _ops(rows, expand))
 
 
-def summary_lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
+def summary_lines(summary: Summary) -> list[tuple[str, str]]:
     macs, islands, forwards = summary["macs"], summary["islands"], summary["python_forwards"]
     crossing = sum(island["boundary_elements"] or 0 for island in islands)
     kinds = Counter(op for island in islands for op in island["ops"])
@@ -53,15 +53,15 @@ def summary_lines(summary: dict[str, Any]) -> list[tuple[str, str]]:
     return lines + [("" if i else "Next", step) for i, step in enumerate(summary["next_steps"])]
 
 
-def side_by_side(reports: Sequence[Any], expand: bool) -> RenderableType:
-    names = [report.summary["target"] for report in reports]
-    columns = [dict(summary_lines(report.summary)) for report in reports]
+def side_by_side(reports: Sequence[tuple[Summary, list[Row]]], expand: bool) -> RenderableType:
+    names = [summary["target"] for summary, _ in reports]
+    columns = [dict(summary_lines(summary)) for summary, _ in reports]
     labels = [label for label in columns[0] if label not in ("", "Next", "Note")]
     figures = table(
         ("", *names), ([plain(k, "bold"), *(c.get(k) for c in columns)] for k in labels)
     )
-    by_name = [{row.name: row for row in report.ops} for report in reports]
-    lines: dict[Any, list[Any]] = {}
+    by_name = [{row.name: row for row in rows} for _, rows in reports]
+    lines: dict[Hashable, list[str | Text]] = {}
     for name, row in {name: row for rows in by_name for name, row in rows.items()}.items():
         cells = [rows[name].status if name in rows else "" for rows in by_name]
         patterns = [rows[name].pattern if name in rows else None for rows in by_name]
@@ -79,7 +79,7 @@ def side_by_side(reports: Sequence[Any], expand: bool) -> RenderableType:
 
 
 def _ops(rows: list[Row], expand: bool) -> Table:
-    blocks: dict[Any, list[Row]] = {}
+    blocks: dict[Hashable, list[Row]] = {}
     for row in rows:
         key = (
             row.name
