@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from fxquant import stored as _stored
 from fxquant.errors import (
+    AccuracyWarning,
     CalibrationError,
     CheckpointError,
     ConfigError,
@@ -72,6 +73,7 @@ _HOMES = {
 }
 
 __all__ = [
+    "AccuracyWarning",
     "Backend",
     "BackendJob",
     "CalibrationError",

@@ -115,6 +115,16 @@ class MissingExtraError(Error, ImportError):
         )
 
 
+class AccuracyWarning(UserWarning):
+    """Quantization has ruined the outputs, or an example lies far outside the ranges.
+
+    Example:
+        >>> import warnings, fxquant
+        >>> with warnings.catch_warnings(action="error", category=fxquant.AccuracyWarning):
+        ...     pass  # in this block it is an error
+    """
+
+
 class FallbackWarning(UserWarning):
     """A call ran with less quantization than the report shows.
 

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from fxquant.errors import ExportError, FallbackWarning, ModelError, first_line
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.prepared.parts import parts_of
-from fxquant.trace.frames import Author, author
 from fxquant.util import torch_private
+from fxquant.util.authors import Author, author
 from fxquant.util.copying import structural_copy
 from fxquant.util.values import Arguments, tensors_in
 

@@ -30,7 +30,7 @@ from fxquant.spec.selection import Selection
 from fxquant.spec.targets import Target
 from fxquant.trace.attributes import join
 from fxquant.trace.exclusions import TraceExclusions
-from fxquant.trace.frames import source_of, user_frames
+from fxquant.util.authors import source_of, user_frames
 from fxquant.util.copying import structural_copy
 from fxquant.util.torch_private import (
     buffer_table,

@@ -18,10 +18,10 @@ from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.stored import keep_version_1_names
 from fxquant.trace import branches, bytecode, primitives
-from fxquant.trace.frames import source_of, user_frames
 from fxquant.trace.proxy import Traced, type_of
 from fxquant.trace.type_inference import result_type
 from fxquant.util import torch_private
+from fxquant.util.authors import source_of, user_frames
 
 _LITERALS = (type(None), bool, int, float, complex, str, type(...), torch.dtype, torch.device)
 _TORCH_ENUMS = (torch.memory_format, torch.layout)

@@ -22,13 +22,13 @@ from fxquant.stored import keep_version_1_names
 from fxquant.trace import leaves, primitives
 from fxquant.trace.attributes import Attributes, join
 from fxquant.trace.exclusions import TraceExclusions
-from fxquant.trace.frames import Author, author, user_frames
 from fxquant.trace.instructions import NEWEST_PYTHON, OLDEST_PYTHON, unknown_python
 from fxquant.trace.proxy import NeedsNumber, Traced
 from fxquant.trace.recorder import Recorder, Untraceable
 from fxquant.trace.signature import Signature
 from fxquant.trace.watcher import IsNone, Watcher
 from fxquant.util import randomness
+from fxquant.util.authors import Author, author, user_frames
 from fxquant.util.copying import structural_copy
 from fxquant.util.torch_private import (
     child_table,

@@ -17,11 +17,11 @@ from fxquant.ir.guards import GlobalSetting, Question, Test, is_setting
 from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import bytecode
-from fxquant.trace.frames import Author, author, user_frames
 from fxquant.trace.instructions import index_at, instructions
 from fxquant.trace.proxy import Traced, type_of
 from fxquant.trace.recorder import Recorder
 from fxquant.util import torch_private
+from fxquant.util.authors import Author, author, user_frames
 
 # Torch code whose effect a graph would lose, by file and function.
 _LOST_EFFECTS = {
