@@ -1,7 +1,6 @@
 """``load``: reads a converted model's checkpoint, without running any code from the file."""
 
 import os
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +31,7 @@ from fxquant.prepared.store import STORE
 from fxquant.spec.config import Config
 from fxquant.spec.selection import Selection
 from fxquant.spec.targets import Target
+from fxquant.util import warning_filters
 from fxquant.util.copying import structural_copy
 from fxquant.util.files import FilePath
 
@@ -112,8 +112,7 @@ def _convert_again(model: nn.Module, recipe: _Recipe, library: Library) -> fx.Gr
     job.assemble(model, recipe.example_outputs, {}, None, NameBook(), recipe.decisions)
     own = {key: t for key, t in model.state_dict().items() if not key.startswith(f"{STORE}.")}
     model.load_state_dict(own | {f"{STORE}.{key}": value for key, value in recipe.state.items()})
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FallbackWarning)  # it warned when it was converted
+    with warning_filters.ignored(FallbackWarning):  # it warned when it was converted
         return convert(model)
 
 

@@ -1,7 +1,6 @@
 """Checks promise 1 on the example: with quantization off, the prepared model is the float model."""
 
 import contextlib
-import warnings
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from fxquant.errors import ModelError, first_line
 from fxquant.prepared.parts import own_parts
 from fxquant.prepared.store import STORE
-from fxquant.util import randomness
+from fxquant.util import randomness, warning_filters
 from fxquant.util.copying import structural_copy
 from fxquant.util.values import Arguments, tensors_in
 
@@ -67,12 +66,16 @@ class Verifier:
         sandbox.train(training)
         parts = own_parts(sandbox)
         in_float = parts.store.switches.held_at(False, False) if parts else contextlib.nullcontext()
-        with in_float, randomness.kept(), torch.inference_mode(False), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            with torch.set_grad_enabled(training):
-                outputs = tensors_in(self.example.feed(sandbox))
-                if losses := [t.float().sin().mean() for t in outputs if t.requires_grad]:
-                    torch.stack(losses).sum().backward()
+        with (
+            in_float,
+            randomness.kept(),
+            warning_filters.ignored(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(training),
+        ):
+            outputs = tensors_in(self.example.feed(sandbox))
+            if losses := [t.float().sin().mean() for t in outputs if t.requires_grad]:
+                torch.stack(losses).sum().backward()
         buffers = [b for name, b in sandbox.named_buffers() if not name.startswith(f"{STORE}.")]
         gradients = [p.grad for n, p in sandbox.named_parameters() if p.grad is not None]
         return _Behaviour([t.detach() for t in outputs], buffers, gradients)
