@@ -1,6 +1,10 @@
 """Every deliberate error and warning."""
 
 import difflib
+import inspect
+import os
+import traceback
+import warnings
 from collections.abc import Iterable
 
 
@@ -118,6 +122,8 @@ class MissingExtraError(Error, ImportError):
 class AccuracyWarning(UserWarning):
     """Quantization has ruined the outputs, or an example lies far outside the ranges.
 
+    ``calibrate``, ``export`` and ``lower`` give it, also if they could not compare with float.
+
     Example:
         >>> import warnings, fxquant
         >>> with warnings.catch_warnings(action="error", category=fxquant.AccuracyWarning):
@@ -153,6 +159,14 @@ class PatternWarning(UserWarning):
         >>> with warnings.catch_warnings(action="error", category=fxquant.PatternWarning):
         ...     pass  # in this block it is an error
     """
+
+
+def warn(warning: Warning) -> None:
+    """Warn at the line that has called into fxquant, however deep this is."""
+    own = os.path.dirname(__file__) + os.sep
+    frames = enumerate(traceback.walk_stack(inspect.currentframe()), 1)
+    outermost = max(level for level, (f, _) in frames if f.f_code.co_filename.startswith(own))
+    warnings.warn(warning, stacklevel=outermost + 1)
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

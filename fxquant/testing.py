@@ -60,7 +60,7 @@ def check_pattern(
             f"{'once or more' if matches is None else matches}. {'; '.join(sorted(hints))}".strip()
         )
     example = Arguments.of(example_inputs)
-    calibrate(prepared, [example], lambda model, batch: batch.feed(model))
+    calibrate(prepared, [example], lambda model, batch: batch.feed(model), check_accuracy=False)
     with torch.no_grad():
         outputs = [tensors_in(example.feed(m)) for m in (prepared.eval(), convert(prepared))]
     for simulated, converted in zip(*outputs, strict=True):

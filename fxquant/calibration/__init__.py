@@ -1,5 +1,6 @@
 """``calibrate``: ranges and corrections from data, without training."""
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from fxquant.analysis import batches
 from fxquant.analysis.listening import evaluating, listening
 from fxquant.calibration import smoothing, weights
 from fxquant.calibration.histogram import Histogram
+from fxquant.calibration.sampling import Sample
 from fxquant.calibration.undoing import undone_on_error
 from fxquant.errors import CalibrationError, suggest
 from fxquant.layers.quantizer import Quantizer, smoothed
@@ -33,8 +35,12 @@ def calibrate(
     tune_weights: bool = True,
     balance: bool = True,
     max_batches: int | None = None,
+    check_accuracy: bool = True,
 ) -> None:
     """Set the ranges from one pass over ``loader``, in eval mode. Earlier results are replaced.
+
+    A copy of the model then runs a few of the inputs with and without quantization. If the
+    outputs are ruined, an ``AccuracyWarning`` names the layers to blame.
 
     Args:
         prepared: What ``auto_prepare`` returned.
@@ -46,6 +52,7 @@ def calibrate(
         balance: Also apply SmoothQuant before linear layers, and cross-layer equalization to
             layers with per-tensor weights.
         max_batches: Stop after this many.
+        check_accuracy: Make that comparison.
 
     Raises:
         CalibrationError: There is no batch, the model rejects one, or one leads to NaN. The model
@@ -64,11 +71,17 @@ def calibrate(
     store = parts.store
     if method not in _METHODS:
         raise CalibrationError(f"Unknown method {method!r}. {suggest(str(method), _METHODS)}")
-    with undone_on_error(store), evaluating(parts.root):
-        run = _Calibration(store, parts.regions.values(), method, tune_weights, balance)
-        with listening(store.switches, False, run.see_layer, run.see_tensor):
-            batches.feed_all(prepared, loader, forward, "Calibrating", max_batches)
-        run.finish()
+    sample = Sample(parts.root, forward)
+    with evaluating(parts.root):
+        with undone_on_error(store):
+            run = _Calibration(store, parts.regions.values(), method, tune_weights, balance)
+            with listening(store.switches, False, run.see_layer, run.see_tensor):
+                for index, batch in batches.numbered(loader, "Calibrating", max_batches):
+                    with sample.watching(batch) if check_accuracy else contextlib.nullcontext():
+                        batches.feed(prepared, batch, forward, index)
+            run.finish()
+        if check_accuracy:
+            sample.check(run.values_seen)
 
 
 class _Calibration:
@@ -86,6 +99,7 @@ class _Calibration:
         self.smooths = smooths and self.is_alone
         self.histograms: dict[Quantizer, Histogram] = {}
         self.errors: dict[WeightQuantizer, weights.MeanError] = {}
+        self.values_seen = 0
         for weight in store.all_of(WeightQuantizer):
             weight.reset()
         for quantizer in store.all_of(Quantizer):
@@ -95,6 +109,7 @@ class _Calibration:
     def see_tensor(self, quantizer: Quantizer, x: Tensor, axis: int | None) -> None:
         if quantizer.format.fixed_range:
             return
+        self.values_seen += x.numel()
         if quantizer not in self.histograms:
             self.histograms[quantizer] = Histogram()
             if axis is not None and self.smooths:

@@ -29,6 +29,7 @@ class Quantizer(State):
     # multiply their weights by it, as in SmoothQuant and cross-layer equalization.
     smoothing: Tensor | None
     switches: Switches
+    is_rounding = True  # off on throwaway copies, to measure how much this one matters
 
     def __init__(self, name: str, number_format: ActivationFormat, switches: Switches) -> None:
         super().__init__()
@@ -122,6 +123,8 @@ class Quantizer(State):
         if quantizing is False and observing is False:
             return clamped(x, clamp)
         smooth = x if channel_axis is None else smoothed(x, self.smoothing_factors(), channel_axis)
+        if not self.is_rounding:
+            return clamped(smooth, clamp)
         observed = None if observing is False else self._observe(smooth, clamp, observing)
         if quantizing is False or not x.is_floating_point():
             return clamped(x, clamp)

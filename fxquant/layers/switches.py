@@ -60,13 +60,16 @@ class Switches(State):
         if switch is not Switch.NORMS_FROZEN:
             self.held = None
 
+    def hold(self, quantizing: bool, observing: bool) -> None:
+        state.write(self.values, 0, (float(quantizing), float(observing)))
+        self.held = quantizing, observing
+
     @contextlib.contextmanager
     def held_at(self, quantizing: bool, observing: bool) -> Iterator[None]:
         """Set two switches for a block. A device then skips the work that it would throw away."""
         earlier, values = self.held, self.values[:2].clone()
         try:
-            state.write(self.values, 0, (float(quantizing), float(observing)))
-            self.held = quantizing, observing
+            self.hold(quantizing, observing)
             yield
         finally:
             self.held = earlier

@@ -37,6 +37,7 @@ class WeightQuantizer(State):
     fitted: Tensor  # weighted: the head, the corrections, and the log clips unless they are learned
     log_clip: nn.Parameter | None
     offsets: Tensor  # what `refine` adds to each nearest step, flat
+    is_rounding = True  # off on throwaway copies, to measure how much this one matters
 
     def __init__(
         self, name: str, number_format: WeightFormat, shape: Sequence[int], groups: int = 1

@@ -169,6 +169,7 @@ class Layer(Stored, nn.Module):
             norm is None
             or not (batch_norm.uses_batch_statistics(norm) or x.dim() != self.layout.rank)
         )
+        folds = folds and self.quantizer.is_rounding
         if quantizing is not False:
             rows, bias = self._rounded_operands(call, folds)
             if quantizing is not True:
@@ -178,14 +179,16 @@ class Layer(Stored, nn.Module):
         if outputs is not None:
             weight, bias = weight[outputs], None if bias is None else bias[outputs]
         y = compute(self.layout, x, weight, bias, call.options)
-        if folds or norm is None:
+        if folds:
             return y
-        y = norm(y)
+        y = y if norm is None else norm(y)
         if quantizing is False or call.equalizer is None:
             return y
         return select(quantizing, call.smoothed_output(y), y)
 
     def _rounded_operands(self, call: LayerCall, folds: bool) -> tuple[Tensor, Tensor | None]:
+        if not self.quantizer.is_rounding:
+            return call.rows(), call.bias
         if not folds:
             rows = call.fake_rows(fit := call.fit())
             return rows, call.corrected_bias(rows, fit)
@@ -217,7 +220,7 @@ class Layer(Stored, nn.Module):
 
     def fake_weight(self, weight: Tensor) -> Tensor:
         """For an op that reads a weight in its own way."""
-        if (quantizing := self.switches.read()[0]) is False:
+        if (quantizing := self.switches.read()[0]) is False or not self.quantizer.is_rounding:
             return weight
         rounded = self.layout.from_rows(LayerCall(self, weight).fake_rows()).to(weight.dtype)
         return select(quantizing, rounded, weight)

@@ -69,7 +69,7 @@ def search_precision(
 
     def calibrated(candidate: Config) -> nn.Module:
         prepared = auto_prepare(model, target=target, config=candidate)
-        calibrate(prepared, loader, forward)
+        calibrate(prepared, loader, forward, check_accuracy=False)
         return prepared.eval()
 
     noises = [

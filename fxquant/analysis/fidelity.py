@@ -1,0 +1,70 @@
+"""How well quantized outputs follow the float ones, and when they count as ruined."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+RUINED_DB = 8.0
+_NO_NOISE_DB = 200.0
+_FEWEST_TO_CENTRE = 8  # the spread of fewer values is mostly chance
+# Shares of an output's power. Less variation than this is not what the model is for.
+_LEAST_SPREAD, _LEAST_RESPONSE = 1e-3, 1e-5
+_CONSTANT = 0.05  # the share of float's response to the input that is left
+
+
+@dataclass(frozen=True)
+class Fidelity:
+    decibels: float  # the SQNR, about the mean
+    is_constant: bool = False  # float responds to the input, and the quantized model does not
+
+    @property
+    def is_ruined(self) -> bool:
+        return self.is_constant or self.decibels < RUINED_DB
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """The worst sorts first."""
+        return not self.is_ruined, self.decibels
+
+
+def worst_fidelity(
+    exact: Sequence[Sequence[Tensor]], rounded: Sequence[Sequence[Tensor]]
+) -> Fidelity | None:
+    """Of the worst output, given the outputs of several calls. None if no shapes agree."""
+    pooled: dict[object, list[tuple[Tensor, Tensor]]] = {}
+    for wanted, got in zip(exact, rounded, strict=True):
+        for index, (a, b) in enumerate(zip(wanted, got, strict=False)):
+            if a.shape == b.shape and a.numel():
+                pooled.setdefault((index, a.shape[1:]), []).append((_rows(a), _rows(b)))
+    found = (_fidelity(*map(torch.cat, zip(*pairs, strict=True))) for pairs in pooled.values())
+    return min(found, key=lambda each: each.rank, default=None)
+
+
+def _rows(x: Tensor) -> Tensor:
+    x = x.to_dense()
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    return x.float().reshape(len(x) if x.dim() else 1, -1)
+
+
+def _fidelity(exact: Tensor, rounded: Tensor) -> Fidelity:
+    """Medians over the samples, so that one huge sample cannot speak for all."""
+    is_masked = ~(exact.abs() < 1e9)  # as logits are, by minus infinity or the like
+    exact, rounded = exact.masked_fill(is_masked, 0), rounded.masked_fill(is_masked, 0)
+    signal = power = _power(exact)
+    if exact.numel() >= _FEWEST_TO_CENTRE:  # an offset would pass for signal
+        signal = max(_power(exact - exact.mean(1).median()), _LEAST_SPREAD * power)
+    noise = _power(rounded - exact)
+    if not noise or not signal:
+        return Fidelity(_NO_NOISE_DB)
+    is_constant = False
+    if len(exact) > 1 and exact.numel() >= _FEWEST_TO_CENTRE:
+        wanted, got = _power(exact.diff(dim=0)), _power(rounded.diff(dim=0))
+        is_constant = wanted > _LEAST_RESPONSE * power and got < _CONSTANT * wanted
+    return Fidelity(10 * math.log10(max(signal / noise, 1e-20)), is_constant)
+
+
+def _power(rows: Tensor) -> float:
+    return rows.square().mean(1).nan_to_num(math.inf, math.inf).median().item()

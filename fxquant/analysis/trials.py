@@ -1,0 +1,151 @@
+"""Runs throwaway copies of a model with all, some or none of its rounding, and compares them."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from fxquant.analysis import choices
+from fxquant.analysis.fidelity import Fidelity, worst_fidelity
+from fxquant.errors import first_line
+from fxquant.layers.integer import FixedQuantizer, IntegerLayer
+from fxquant.layers.quantizer import Quantizer
+from fxquant.layers.weight_quantizer import WeightQuantizer
+from fxquant.layers.weighted import Layer
+from fxquant.prepared import distributed
+from fxquant.prepared.parts import parts_of
+from fxquant.prepared.store import Store
+from fxquant.util import randomness, warning_filters
+from fxquant.util.copying import structural_copy
+from fxquant.util.torch_private import buffer_table, child_table
+from fxquant.util.values import tensors_in
+
+Call = Callable[[nn.Module], Any]  # calls the model on some inputs, and can do so again
+# Sees a call of one of the store's modules: its attribute, itself, the arguments and the result.
+Watch = Callable[[str, Any, tuple[Any, ...], dict[str, Any], Any], None]
+_ROUNDERS = (Quantizer, FixedQuantizer, WeightQuantizer)
+
+
+class Incomparable(Exception):
+    """Its text goes on from "because"."""
+
+
+class Trials:
+    """The reference is the float model. A converted model's has its integer weights."""
+
+    def __init__(self, root: nn.Module, calls: Sequence[Call]) -> None:
+        self.root, self.calls = root, calls
+        self.store = parts_of(root, "calibrate").store
+        self.choices: list[choices.Choices] = []
+        self.reference: list[list[Tensor]] = []
+        self.uses_last_layer = False
+        self._take_reference()
+        if not all(self.reference):  # it returns only classes, a loss, or nothing
+            self.uses_last_layer = True
+            self._take_reference()
+
+    def _take_reference(self) -> None:
+        recordings = [choices.Recording() for _ in self.calls]
+        self.reference = self._run(recordings, ())
+        self.choices = [recording.choices for recording in recordings]
+
+    def fidelity(
+        self, rounding: Collection[str] | None = None, watch: Watch | None = None
+    ) -> Fidelity:
+        """With only the quantizers at these attributes of the store at work; by default all."""
+        replays = [choices.Replay(made) for made in self.choices]
+        outputs = self._run(replays, rounding, watch)
+        if (found := worst_fidelity(self.reference, outputs)) is None:
+            raise Incomparable("no float output has the same shape with and without rounding")
+        partings = [replay.parting for replay in replays if replay.parting]
+        before = worst_fidelity([p[:1] for p in partings], [p[1:] for p in partings])
+        return min(found, before or found, key=lambda each: each.rank)
+
+    def _run(
+        self,
+        modes: Sequence[TorchFunctionMode],
+        rounding: Collection[str] | None,
+        watch: Watch | None = None,
+    ) -> list[list[Tensor]]:
+        outputs, last = [], list[Tensor]()
+
+        def see(attribute: str, module: Any, args: Any, kwargs: Any, result: Any) -> None:
+            if self.uses_last_layer and isinstance(module, Layer | IntegerLayer):
+                last[:] = [result.clone()]
+            if watch is not None:
+                watch(attribute, module, args, kwargs, result)
+
+        try:
+            with _undisturbing():
+                model = _sandbox(self.root)
+                store = parts_of(model, "calibrate").store
+                _round_only(store, rounding)
+                if watch is not None or self.uses_last_layer:
+                    _attach(store, see)
+                for call, mode in zip(self.calls, modes, strict=True):
+                    with mode:
+                        result = call(model)
+                    outputs.append(list(last) if self.uses_last_layer else _floats_in(result))
+        except Incomparable:
+            raise
+        except Exception as error:
+            raise Incomparable(f"a copy of the model raises {first_line(error)}") from error
+        return outputs
+
+
+def _floats_in(result: object) -> list[Tensor]:
+    """A lone number, such as a loss, says too little."""
+    tensors = tensors_in(result)
+    return [t.clone() for t in tensors if t.dim() and (t.is_floating_point() or t.is_complex())]
+
+
+@contextlib.contextmanager
+def _undisturbing() -> Iterator[None]:
+    """Each run also draws the same random numbers. The user has had the model's warnings."""
+    alone = _NoCollectives() if distributed.is_running() else contextlib.nullcontext()
+    with randomness.kept(), torch.no_grad(), warning_filters.ignored(), alone:
+        yield
+
+
+class _NoCollectives(TorchFunctionMode):
+    """Ranks make different numbers of trials, so one that waited for the others would hang."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (getattr(func, "__module__", None) or "").startswith("torch.distributed"):
+            raise Incomparable("its forward communicates with other ranks")
+        return func(*args, **(kwargs or {}))
+
+
+def _sandbox(root: nn.Module) -> nn.Module:
+    """A copy with state of its own. A prepared model's weights are large, and stay shared."""
+    if parts_of(root, "calibrate").store.is_converted:
+        return structural_copy(root, clone=True)
+    if distributed.is_running() and any(type(p) is not nn.Parameter for p in root.parameters()):
+        raise Incomparable("its weights are sharded over ranks")
+    model, clones = structural_copy(root), dict[int, Tensor]()
+    for module in model.modules():
+        if not isinstance(module, (*_ROUNDERS, torch.jit.ScriptModule)):
+            for table in (buffer_table(module), vars(module)):
+                for name, value in table.items():
+                    if type(value) is Tensor:
+                        table[name] = clones.setdefault(id(value), value.clone())
+    return model
+
+
+def _round_only(store: Store, rounding: Collection[str] | None) -> None:
+    if not store.is_converted:
+        store.switches.hold(quantizing=rounding is None or bool(rounding), observing=False)
+    for attribute, module in child_table(store).items():
+        if isinstance(module, _ROUNDERS):
+            module.is_rounding = rounding is None or attribute in rounding
+
+
+def _attach(store: Store, watch: Watch) -> None:
+    for attribute, module in child_table(store).items():
+        if isinstance(module, Quantizer | FixedQuantizer | Layer | IntegerLayer):
+            module.register_forward_hook(
+                lambda *call, attribute=attribute: watch(attribute, *call), with_kwargs=True
+            )

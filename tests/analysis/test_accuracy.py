@@ -1,0 +1,224 @@
+"""Promise 4: if quantization ruins the outputs, the user is told, with the layers to blame."""
+
+import ast
+import re
+import threading
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.checks import Net, Small, images, sqnr
+from torch import nn
+
+import fxquant
+from fxquant.analysis.accuracy import warn_if_ruined
+from fxquant.analysis.choices import Replay
+from fxquant.analysis.fidelity import worst_fidelity
+from fxquant.util.values import Arguments
+
+pytestmark = pytest.mark.filterwarnings("error::fxquant.AccuracyWarning")
+X = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
+
+
+def mlp(outputs=4):
+    layers = nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, outputs)
+    return nn.Sequential(*layers).eval()
+
+
+def ruinous():
+    """Layer 2 has huge weights that read a dead input, and leave no steps for the others."""
+    model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(5))).eval()
+    model[1].weight.data[0] = model[1].bias.data[0] = 0
+    model[2].weight.data[:, 0] = 400
+    return model
+
+
+def calibrated(model, data, forward=None, config=None, **options):
+    prepared = fxquant.auto_prepare(model.eval(), config=config)
+    fxquant.calibrate(prepared, data, forward, **options)
+    return prepared
+
+
+def told(function, *args, **kwargs):
+    with pytest.warns(fxquant.AccuracyWarning) as caught:
+        function(*args, **kwargs)
+    (warning,) = caught
+    assert warning.filename == __file__
+    return str(warning.message)
+
+
+def check_example(prepared, x):
+    warn_if_ruined(fxquant.convert(prepared), Arguments.of(x))
+
+
+def suggested(message):
+    return fxquant.Config(keep_float=ast.literal_eval(re.search(r"keep_float=(.*])", message)[1]))
+
+
+class Listener(nn.Module):
+    """Its first layer adds little noise, and the logarithm after it makes that large."""
+
+    def __init__(self):
+        super().__init__()
+        basis = torch.fft.rfft(torch.eye(64)).T * torch.hann_window(64)
+        self.register_buffer("basis", torch.cat((basis.real, basis.imag))[:, None].contiguous())
+        self.net = nn.Sequential(nn.Conv1d(33, 16, 3), nn.ReLU(), nn.Conv1d(16, 8, 1))
+
+    def forward(self, wave):
+        real, imaginary = F.conv1d(wave[:, None], self.basis, stride=32).chunk(2, 1)
+        return self.net(torch.log(real.square() + imaginary.square() + 1e-9))
+
+
+def recordings():
+    spectrum = torch.fft.rfft(torch.randn(8, 2048)) / (1 + torch.arange(1025) / 64)
+    return torch.fft.irfft(spectrum) * torch.logspace(-2, 0, 8)[:, None]
+
+
+@pytest.mark.parametrize("case", ["weights", "amplified"])
+def test_the_advice_names_the_culprit_and_mends_the_model(case):
+    model, data, culprit = {
+        "weights": (ruinous(), X.split(16), "2"),
+        "amplified": (Listener(), [recordings() for _ in range(4)], "basis"),
+    }[case]
+    message = told(calibrated, model, data)
+    assert re.search(r"SQNR is -?\d+\.\d dB", message) and "refine" not in message
+    assert suggested(message).keep_float == (culprit,)
+    assert sqnr(model(data[0]), calibrated(model, data, config=suggested(message))(data[0])) > 25
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("rows", [1, 64])
+def test_an_outlier_does_not_hide_the_ruin_that_it_causes(place, rows):
+    data = [X, X.clone()]
+    data[1][:rows] *= 1e6
+    message = told(calibrated, mlp(), data[:: 1 - 2 * place])
+    assert "a constant" in message and "outliers" in message
+
+
+def test_a_constant_with_a_large_offset_is_noticed():
+    model = ruinous()
+    model[4].bias.data += 10
+    prepared = calibrated(model, [X], check_accuracy=False)
+    assert sqnr(model(X), prepared(X)) > 35
+    assert "a constant" in told(calibrated, model, [X])
+
+
+def test_data_of_zeros_is_noticed():
+    assert "all zeros" in told(calibrated, mlp(), [X * 0])
+
+
+@pytest.mark.parametrize("config", [fxquant.Config(2, None), fxquant.Config(2, 2)])
+def test_a_low_bit_model_is_sent_to_refine_and_training(config):
+    model = nn.Sequential(
+        *(m for _ in range(8) for m in (nn.Linear(16, 16, False), nn.LayerNorm(16)))
+    )
+    with pytest.warns(fxquant.AccuracyWarning, match="At 2 bits.*refine.*training"):
+        fxquant.calibrate(fxquant.auto_prepare(model, None, "reference", config), [X])
+
+
+def test_an_example_of_another_scale_is_noticed():
+    check_example(prepared := calibrated(mlp(), [X]), X)
+    check_example(prepared, X * 0)
+    assert re.search(r"far outside.*input of '0'.*dB", told(check_example, prepared, X * 255))
+    message = told(check_example, calibrated(mlp(), [X * 255]), X)
+    assert "On the example" in message and "another scale" in message
+
+
+FORWARDS = {
+    "plain": lambda net, x: net.body(x),
+    "classes": lambda net, x: net.body(x).argmax(1),
+    "loss": lambda net, x: net.body(x).square().mean(),
+    "mask": lambda net, x: (net.body(x) > 0).float(),
+    "look-up": lambda net, x: torch.eye(16)[net.body(x).argmax(1)],
+    "masked logits": lambda net, x: net.body(x).masked_fill(x > 1, -torch.inf),
+    "second output": lambda net, x: {"echo": x * 1000, "y": net.body(x)},
+    "complex": lambda net, x: torch.fft.fft(net.body(x)),
+    "in place": lambda net, x: net.body(x.mul_(2)),
+    "random": lambda net, x: net.body(x) * torch.randn(16),
+}
+
+
+@pytest.mark.parametrize("name", FORWARDS)
+def test_every_kind_of_output_is_judged(name):
+    calibrated(Net(FORWARDS[name], body=mlp(16)), [X.clone()])
+    body = ruinous()
+    body[4].bias.data.zero_()
+    for layer in body[2:4]:
+        layer.bias.data.zero_()
+    assert "'body.2'" in told(calibrated, Net(FORWARDS[name], body=body), [X.clone()])
+
+
+def test_a_healthy_detector_may_order_its_boxes_otherwise(monkeypatch):
+    def detect(net, x):
+        boxes = net.body(x)
+        boxes = boxes[boxes[:, 0] > boxes[:, 0].median()]
+        return boxes[boxes[:, 1].topk(100).indices]
+
+    model, x = Net(detect, body=mlp(16)), torch.randn(1024, 16)
+    check_example(prepared := calibrated(model, [x]), x)
+    monkeypatch.setattr(Replay, "choose", lambda self, site, operand, choice: choice)
+    assert "noise" in told(check_example, prepared, x)
+
+
+def test_the_users_forward_runs_again_only_if_it_goes_past_the_root():
+    seen = []
+    told(calibrated, ruinous(), iter([X, X]), lambda model, x: seen.append(model(x)))
+    assert len(seen) == 2
+    model = Net(None, body=ruinous())
+    assert "'body.2'" in told(calibrated, model, [X], lambda net, x: net.body(x).sum().item())
+
+
+def test_the_check_disturbs_neither_state_nor_generators():
+    def streaming(net, x):
+        y = torch.tanh(net.body(x) + net.state) + 0.01 * torch.randn(16)
+        net.state.copy_(y.mean(0))
+        return y
+
+    def after(check_accuracy):
+        torch.manual_seed(0)
+        model = Net(streaming, body=mlp(16))
+        model.register_buffer("state", torch.ones(16))
+        prepared = calibrated(model, [X], check_accuracy=check_accuracy)
+        return prepared.state_dict(), torch.rand(1)
+
+    torch.testing.assert_close(after(True), after(False), rtol=0, atol=0)
+
+
+def test_rows_that_cannot_be_cut_out_are_run_whole():
+    model = Net(lambda net, x: net.body(x.reshape(4096, 16)), body=mlp())
+    calibrated(model, [torch.randn(2048, 32)])
+    model.body = ruinous()
+    assert "'body.2'" in told(calibrated, model, [torch.randn(2048, 32)])
+
+
+def test_a_check_that_could_not_compare_says_so():
+    class Guarded(nn.Linear):
+        def forward(self, x, lock):
+            return super().forward(x)
+
+    call = lambda model, x: model(x, threading.Lock())  # noqa: E731
+    assert "cannot be copied" in told(calibrated, Guarded(16, 4), [X], call)
+    ticks = iter(range(1000))
+    drifting = Net(lambda net, x: net.body(x).roll(next(ticks), 1), body=mlp(16))
+    config = fxquant.Config(keep_python=[""])
+    assert "other outputs each time" in told(calibrated, drifting, [X], config=config)
+
+
+def test_healthy_models_stay_quiet():
+    check_example(calibrated(Small(), [images(8) for _ in range(4)]), images(1))
+    calibrated(Small(), [images(1) for _ in range(20)], config=fxquant.Config(per_channel=False))
+    calibrated(mlp(1), X.split(1))
+    calibrated(mlp(), [X], config=fxquant.Config(weight_bits=4))
+
+
+def test_a_warning_made_an_error_leaves_the_model_calibrated():
+    prepared = fxquant.auto_prepare(ruinous().train())
+    with warnings.catch_warnings(action="error"), pytest.raises(fxquant.AccuracyWarning):
+        fxquant.calibrate(prepared, [X])
+    assert prepared.training and fxquant.convert(prepared)(X).isfinite().all()
+
+
+def test_outputs_that_are_not_finite_are_ruined():
+    assert worst_fidelity([[X]], [[X * torch.nan]]).is_ruined
+    assert worst_fidelity([[X]], [[X + 0.1 * X.flip(0)]]).decibels == pytest.approx(20, abs=1)
