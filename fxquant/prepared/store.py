@@ -1,6 +1,7 @@
 """The one submodule that fxquant adds to a model. It holds every module and tensor of ours."""
 
 import re
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -24,6 +25,7 @@ STORE = "fxquant"
 QUANTIZE, WEIGHTS, INTEGER, DIRECT = "quantize", "weights", "integer", "direct"
 Slot = tuple[Hashable, ...]  # a role, a call site's name, and whatever else tells modules apart
 M = TypeVar("M", bound=nn.Module)
+_building = threading.RLock()  # or two threads would each add a module for one slot
 
 
 class Store(State, Attachment):
@@ -54,13 +56,19 @@ class Store(State, Attachment):
 
     def provide(self, role: str, name: str, build: Callable[[], nn.Module], *key: Hashable) -> str:
         """The attribute of the module that has this role at a call site."""
-        if (role, name, *key) not in self.slots:
-            attribute = re.sub(r"\W", "_", f"{role}_{name}" if name else role)
-            while attribute in child_table(self):
-                attribute += "_"
-            child_table(self)[attribute] = build().train(self.training)
-            self.slots[role, name, *key] = attribute
-        return self.slots[role, name, *key]
+        slot = (role, name, *key)
+        if slot not in self.slots:
+            with _building:
+                if slot not in self.slots:
+                    self._add(slot, f"{role}_{name}" if name else role, build())
+        return self.slots[slot]
+
+    def _add(self, slot: Slot, name: str, module: nn.Module) -> None:
+        attribute, children = re.sub(r"\W", "_", name), child_table(self)
+        while attribute in children:
+            attribute += "_"
+        children[attribute] = module.train(self.training)
+        self.slots[slot] = attribute
 
     def provide_quantizer(self, name: str, number_format: ActivationFormat) -> str:
         def build() -> Quantizer:
@@ -106,7 +114,7 @@ class Store(State, Attachment):
         return child_table(self).get(self.slots.get((role, name), ""))
 
     def all_of(self, cls: type[M]) -> Iterator[M]:
-        return (module for module in child_table(self).values() if isinstance(module, cls))
+        return (module for module in list(child_table(self).values()) if isinstance(module, cls))
 
     def reopen(self) -> None:
         """Empty it for a new plan. The quantizers which that has too come back as they are."""

@@ -1,0 +1,108 @@
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.checks import Net, calibrated
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fxquant
+from fxquant.prepared.parts import parts_of
+from fxquant.util.torch_private import checkpoint_entries
+
+X = torch.randn(8, 16, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture
+def pool():
+    """Its threads take turns as often as Python lets them."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    with ThreadPoolExecutor(4) as pool:
+        yield pool
+    sys.setswitchinterval(interval)
+
+
+def entries():
+    return [vars(owner).get(name) for owner, name in checkpoint_entries()]
+
+
+def checkpointing(is_reentrant, pause=lambda: None):
+    def forward(net, x):
+        if x.sum() > -1e9:
+            pause()
+        return checkpoint(lambda t: F.linear(t, net.a.weight).tanh(), x, use_reentrant=is_reentrant)
+
+    torch.manual_seed(0)
+    return fxquant.auto_prepare(Net(forward, a=nn.Linear(16, 16)), config=fxquant.Config(2, None))
+
+
+def gradient(model):
+    model(x := X.clone().requires_grad_()).sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("is_reentrant", [True, False])
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_checkpointed_gradients_do_not_depend_on_other_threads(is_reentrant, order, pool):
+    def pause():
+        inside.release()
+        assert go[here.index].wait(10)
+
+    def run(index):
+        here.index = index
+        return gradient(models[index])
+
+    inside, go, here = threading.Semaphore(0), [threading.Event() for _ in "ab"], threading.local()
+    before, alone = entries(), gradient(checkpointing(is_reentrant))
+    with fxquant.disabled(unrounded := checkpointing(is_reentrant)):
+        in_float = gradient(unrounded)
+    assert not alone.allclose(in_float, atol=0.01)
+    models, results = [checkpointing(is_reentrant, pause) for _ in "ab"], []
+    for index in range(2):
+        results.append(pool.submit(run, index))
+        assert inside.acquire(timeout=10)
+    weight = unrounded.a.weight
+    bystander = Net(lambda _, x: checkpoint(F.linear, x, weight, use_reentrant=is_reentrant).tanh())
+    torch.testing.assert_close(gradient(bystander), in_float)
+    for index in order:
+        go[index].set()
+        torch.testing.assert_close(results[index].result(), alone)
+    assert entries() == before
+
+
+def branching(net, x):
+    y = net.a(x if x.sum() > 0 else -x).relu()
+    return F.linear(net.attention(y, y, y)[0], net.b.weight)
+
+
+def straight(net, x):
+    return net.b(net.a(x).relu() * net.scale)
+
+
+def network(forward):
+    layers = {"a": nn.Linear(16, 16), "b": nn.Linear(16, 4), "scale": 1.0}
+    if forward is branching:
+        layers["attention"] = nn.MultiheadAttention(16, 2)
+    return Net(forward, **layers)
+
+
+@pytest.mark.parametrize("forward", [straight, branching])
+@pytest.mark.parametrize("finish", [lambda model: model, fxquant.convert])
+def test_each_thread_gets_its_own_answer(forward, finish, pool):
+    model, inputs = finish(calibrated(network(forward), X)), list(torch.randn(40, 8, 16))
+    got = list(pool.map(model, inputs))
+    assert all(y.equal(model(x)) for x, y in zip(inputs, got, strict=True))
+
+
+def test_threads_that_need_the_same_module_add_it_once(pool):
+    def build():
+        with pytest.raises(threading.BrokenBarrierError):
+            both.wait(0.2)
+        return nn.Identity()
+
+    store, both = parts_of(fxquant.auto_prepare(nn.Linear(2, 2)), "").store, threading.Barrier(2)
+    assert set(pool.map(lambda _: store.provide("linear", "late", build), "ab")) == {"linear_late"}
