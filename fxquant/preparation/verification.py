@@ -14,6 +14,8 @@ from fxquant.util.copying import structural_copy
 from fxquant.util.values import Arguments, tensors_in
 
 _TOLERANCES = {"outputs": 1e-3, "buffers": 1e-3, "gradients": 3e-2}
+# A model that tosses a coin passes for a wrong graph once in 4 ** (_REPEATS + 1) times at most.
+_REPEATS = 8
 
 
 @dataclass
@@ -47,12 +49,11 @@ class Verifier:
         for training in list(self.wanted):
             mode = "train" if training else "eval"
             try:
-                difference = _difference(self.wanted[training], self._observe(prepared, training))
+                difference = self._differs(prepared, training)
+                is_chance = difference and self._is_chance(prepared, training)
             except Exception as error:  # noqa: BLE001 - the fault is narrowed down and reported
                 return f"raises {first_line(error)} in {mode} mode"
-            if difference and _difference(
-                self.wanted[training], self._observe(self.model, training)
-            ):
+            if is_chance:
                 del self.wanted[training]
                 self.notes.append(
                     f"{mode.title()} mode is unverified: the model does not repeat itself."
@@ -60,6 +61,16 @@ class Verifier:
             elif difference:
                 return f"gives other {difference} in {mode} mode"
         return None
+
+    def _differs(self, model: nn.Module, training: bool) -> str | None:
+        return _difference(self.wanted[training], self._observe(model, training))
+
+    def _is_chance(self, prepared: nn.Module, training: bool) -> bool:
+        """Some generators cannot be rewound: the model's own, and those that threads share."""
+        return any(
+            self._differs(self.model, training) or not self._differs(prepared, training)
+            for _ in range(_REPEATS)
+        )
 
     def _observe(self, model: nn.Module, training: bool) -> _Behaviour:
         sandbox = structural_copy(model, clone=True)
