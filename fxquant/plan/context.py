@@ -1,6 +1,7 @@
 """All that a plan depends on, apart from the graph."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import fx, nn
 
@@ -29,6 +30,18 @@ class Context(Owned, Stored):
     # Each mode's graph uses the quantizers of those before it, so training reaches them all.
     planned: set[str] = field(default_factory=set)
     available: set[str] | None = None  # once prepared, a model gains no quantizers
+    # For some planned quantizers, where they stand. Unlike a name, that is the same in any graph.
+    sites: dict[str, str] = field(default_factory=dict)
+
+    def _to_data(self) -> dict[str, Any]:
+        data = super()._to_data()
+        sites = data.pop("sites")
+        return data | {"planned": {name: sites.get(name) for name in sorted(self.planned)}}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        planned = data["planned"]  # version 1 has a set
+        sites = {k: v for k, v in planned.items() if v} if isinstance(planned, dict) else {}
+        super()._from_data(data | {"planned": set(planned), "sites": sites})
 
     def can_use(self, quantizer: str) -> bool:
         return self.available is None or quantizer in self.available

@@ -18,6 +18,8 @@ from fxquant.plan.fusing import clamp_limits
 from fxquant.plan.units import Role, Unit
 from fxquant.spec.formats import ActivationFormat, WeightFormat
 
+_LONGEST_SITE = 8
+
 
 def plan_graph(
     graph: fx.Graph, module: nn.Module, context: Context, stored: records.PlanRecord | None
@@ -27,8 +29,31 @@ def plan_graph(
     if stored is not None:
         plan = records.decode(stored, graph, plan)
     context.planned.update(plan.quantizers)
+    if context.available is None:
+        sites = {name: _site_of(node) for node, name in plan.outputs.items()}
+        context.sites.update({name: site for name, site in sites.items() if site})
     rows.fill(plan, graph, context)
     return plan
+
+
+def _site_of(node: fx.Node) -> str | None:
+    """The layer that an op follows, and the ops of one input from there on.
+
+    A module that several blocks share, such as one activation for all, is named after the first
+    block in their parent's graph, and after each block in that block's own.
+    """
+    kinds: list[str] = []
+    while op_of(node).kind not in WEIGHTED:
+        inputs = op_of(node).inputs
+        if len(inputs) != 1 or not isinstance(inputs[0], fx.Node) or len(kinds) == _LONGEST_SITE:
+            return None
+        kinds.append(op_of(node).kind)
+        node = inputs[0]
+    return " ".join([*kinds, facts(node).name]) if kinds else None
+
+
+def _lacks_quantizer(unit: Unit) -> None:
+    unit.is_one_kernel, unit.reason = False, Reason.of(ReasonCode.NOT_PREPARED)
 
 
 class _Planner:
@@ -41,6 +66,7 @@ class _Planner:
         self.copies: dict[fx.Node, str] = {}  # float values that have a quantized copy
         self.by_memory: dict[object, list[fx.Node]] = defaultdict(list)
         self.requantizable: set[fx.Node] = set()  # float results of integer kernels
+        self.borrowed: dict[Unit, str] = {}  # output quantizers that have another op's name
 
     def run(self) -> Plan:
         for node in self.graph.nodes:
@@ -79,6 +105,7 @@ class _Planner:
 
     def _place(self, unit: Unit, node: fx.Node) -> None:
         if unit not in self.statuses:
+            self._borrow_output(unit)
             self.statuses[unit] = self._decide(unit)
         if self.statuses[unit] == "quantized":
             self._quantize(unit, node)
@@ -168,7 +195,23 @@ class _Planner:
         return next((name for name in fresh if name in self.context.planned), own)
 
     def _output_name(self, unit: Unit) -> str:
-        return f"{facts(unit.last).name}.output"
+        return self.borrowed.get(unit) or f"{facts(unit.last).name}.output"
+
+    def _borrow_output(self, unit: Unit) -> None:
+        """Once it is prepared a model gains no quantizers, so a later graph looks for one."""
+        context = self.context
+        if context.available is None or not context.rules.late_graphs_borrow_quantizers:
+            return
+        site, own = _site_of(unit.last), self._output_name(unit)
+        is_own = context.can_use(own) and context.sites.get(own, site) == site
+        if is_own or unit.role in (Role.FLOAT, Role.PASSTHROUGH, Role.WEIGHTS_ONLY):
+            return
+        names = [name for name, other in context.sites.items() if other == site]
+        if op_of(unit.main).kind in WEIGHTED and not context.can_use(own):
+            names.append(f"{facts(unit.main).name}.output")
+        taken = {*self.plan.quantizers, *self.borrowed.values()}
+        if name := next((n for n in names if context.can_use(n) and n not in taken), None):
+            self.borrowed[unit] = name
 
     def _add_quantizer(self, name: str, unit: Unit, is_output: bool) -> None:
         assert unit.precision is not None
@@ -181,14 +224,20 @@ class _Planner:
             self._dequantize_inputs(node)
             return
         for user, value in unit.inputs():
-            if user is node and (edge := self._integer_edge(unit, value)):
+            if user is not node:
+                continue
+            if edge := self._integer_edge(unit, value):
                 self.plan.edges.setdefault(node, {}).setdefault(value, edge)
+            else:
+                _lacks_quantizer(unit)
         if node is not unit.last:
             return
-        if unit.support.gated:
-            self.plan.gates[node] = gate = f"{facts(node).name}.gate"
-            self.plan.quantizers[gate] = ActivationFormat.of_gate(self.context.target)
         name, is_plain = self._output_name(unit), len(unit.nodes) == 1 + len(unit.folds)
+        if unit.support.gated:
+            self.plan.gates[node] = gate = f"{name.removesuffix('.output')}.gate"
+            self.plan.quantizers[gate] = ActivationFormat.of_gate(self.context.target)
+        if not (unit.support.float_output or self.context.can_use(name)):
+            _lacks_quantizer(unit)
         # A linear layer's result is often split, and each part is better off with its own scale.
         is_needed = node in self.flow.wanted and op_of(unit.main).kind in CONVOLUTIONS
         if (unit.support.float_output and is_plain and not is_needed) or not self.context.can_use(

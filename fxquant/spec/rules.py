@@ -20,3 +20,11 @@ class Rules(Stored):
     def matches_by_argument_name(self) -> bool:
         """Whether a pattern's ``F.max_pool2d(x, 2)`` also matches ``nn.MaxPool2d(2)``."""
         return self.version >= 2
+
+    @property
+    def late_graphs_borrow_quantizers(self) -> bool:
+        """Whether a graph that is built after preparation looks further for an op's quantizer.
+
+        It may find it under the op's name in another graph, or take its layer's spare one.
+        """
+        return self.version >= 2
