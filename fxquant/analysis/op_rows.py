@@ -3,15 +3,19 @@
 import dataclasses
 from typing import TypedDict
 
+import torch
 from torch import nn
 
+from fxquant.analysis.measuring import Measurement, runs_so_far
 from fxquant.errors import ModelError
 from fxquant.ir.reasons import Reason, ReasonCode, Refusal, RefusalCode
 from fxquant.ir.rows import Row
+from fxquant.normalize.macs import is_matrix
 from fxquant.preparation.compiler import Compiler
 from fxquant.preparation.findings import ExampleRun
 from fxquant.prepared.parts import Parts
-from fxquant.prepared.region import Region
+from fxquant.prepared.region import Region, Variant
+from fxquant.prepared.store import STORE
 from fxquant.prepared.weights import Weight
 from fxquant.trace import leaves
 from fxquant.trace.attributes import join
@@ -33,26 +37,68 @@ def compiler_of(parts: Parts) -> Compiler:
     return parts.builder
 
 
+@dataclasses.dataclass
+class Listing:
+    rows: list[Row]
+    forwards: list[PythonForward]  # those that stay Python
+    graphs: list[tuple[Region, Variant]]  # that the rows come from
+    python: list[nn.Module]  # whose own tensors Python code may read
+    macs: int | None
+
+
 def collect(parts: Parts) -> tuple[list[Row], list[PythonForward]]:
     """The ops, and the forwards that stay Python."""
-    collector = _Collector(parts)
+    found = list_ops(parts)
+    return found.rows, found.forwards
+
+
+def list_ops(parts: Parts, measured: Measurement | None = None) -> Listing:
+    """It goes by ``measured``, or by the example of preparation, or by what has run since."""
+    collector = _Collector(parts, measured)
     collector.add_region(parts.regions[""], [], None)
-    for path in collector.example_run.called if collector.example_run else ():
-        if path not in collector.visited:
+    for path in collector.run.called:
+        if path not in collector.visited and collector.region_at(path):
             collector.add_region(parts.regions[path], [], None)
-    for path in collector.example_run.direct_weights if collector.example_run else ():
+    for path in collector.run.direct_weights:
         collector.add_weight(parts.weights.by_path[path], None, None)
-    return list(collector.rows.values()), collector.forwards
+    rows = list(collector.rows.values())
+    macs = sum(row.macs or 0 for row in rows) if collector.is_counted else None
+    macs = measured.macs if measured else macs
+    return Listing(rows, collector.forwards, collector.graphs, collector.python, macs)
+
+
+def has_other_layers(parts: Parts) -> bool:
+    """Whether layers have been added, swapped or deleted since preparation."""
+    prepared = {region.module for region in parts.regions.values()}
+    present = dict(parts.root.named_modules())
+    return not prepared <= set(present.values()) or any(
+        module not in prepared
+        and leaves.has_forward(module)
+        and not (leaves.is_tensor_op(module) or isinstance(module, torch.jit.ScriptModule))
+        and any(map(is_matrix, module.parameters(recurse=False)))
+        for path, module in present.items()
+        if STORE not in path.split(".") and "parametrizations" not in path.split(".")
+    )
 
 
 class _Collector:
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, parts: Parts, measured: Measurement | None) -> None:
         self.parts, self.regions, self.compiler = parts, parts.regions, compiler_of(parts)
-        self.example_run: ExampleRun | None = self.compiler.example_run
+        self.modules = dict(parts.root.named_modules(remove_duplicate=False))
+        stored = None if has_other_layers(parts) else self.compiler.example_run
+        self.measured, self.is_counted = measured, bool(measured or stored)
+        self.run: ExampleRun = measured.run if measured else stored or runs_so_far(parts)
         self.rows: dict[str, Row] = {}
         self.forwards: list[PythonForward] = []
+        self.graphs: list[tuple[Region, Variant]] = []
+        self.python: list[nn.Module] = []
         self.visited: set[str] = set()
         self.added: set[str] = set()  # the weights that Python code uses
+
+    def region_at(self, path: str) -> Region | None:
+        """None also if another layer has taken its place."""
+        region = self.regions.get(path)
+        return region if region and region.module is self.modules.get(path) else None
 
     def add(self, row: Row, source: str | None) -> None:
         row.source = row.source or source or self.compiler.call_site
@@ -63,12 +109,13 @@ class _Collector:
         self.visited.add(region.path)
         variants = [v for v in region.variants if not v.guards.are_for_training()]
         refusal = region.refusal
-        if self.example_run and region.path in self.example_run.ran_python:
+        if region.path in self.run.ran_python:
             refusal = refusal or next(
                 (v.refusal for v in variants if v.refusal), Refusal.of(RefusalCode.EXTRA_ARGUMENTS)
             )
         if refusal:
             return self._add_python(region.module, region.path, refusal, inputs, source)
+        self.graphs += [(region, variant) for variant in variants]
         renamed: dict[str, str | None] = {}
         for row in (row for variant in variants for row in variant.rows):
             if row.name not in renamed:
@@ -78,22 +125,27 @@ class _Collector:
 
     def _add_row(self, row: Row, source: str | None) -> str | None:
         if row.code is not ReasonCode.PYTHON_CALL:
+            if self.measured is not None:
+                has_run = row.name in self.measured.shapes
+                row.macs = self.run.other_macs[row.name] if has_run else None
+                row.shape = self.measured.shapes.get(row.name)
+            elif not self.is_counted:
+                row.macs = None
             self.add(row, source)
             return row.name
         path, source = self._module_path(row.name), row.source or source
-        if path in self.regions:
-            return self.add_region(self.regions[path], row.inputs, source)
+        if region := self.region_at(path):
+            if not region.variants:  # such as for a layer that has gained a hook
+                region.usual_variant()
+            return self.add_region(region, row.inputs, source)
         refusal = self.compiler.exclusions.python.get(path)
         if refusal:
-            root = self.parts.root
-            return self._add_python(root.get_submodule(path), path, refusal, row.inputs, source)
+            return self._add_python(self.modules[path], path, refusal, row.inputs, source)
         row.explain(Reason.of(ReasonCode.OPAQUE_CALL))
-        row.macs = self.example_run.other_macs[row.name] if self.example_run else None
+        row.macs = self.run.other_macs[row.name] if self.is_counted else None
         self.add(row, source)
         for weight in filter(None, map(self.parts.weights.by_path.get, row.passed_weights)):
-            if weight.is_declared or (
-                self.example_run and weight.path in self.example_run.direct_weights
-            ):
+            if weight.is_declared or weight.path in self.run.direct_weights:
                 self.add_weight(weight, row.name, source)
         return row.name
 
@@ -121,10 +173,11 @@ class _Collector:
             )
         row = Row(name, type(module).__name__, "float", source=source, inputs=inputs)
         row.explain(reason)
-        row.macs = self.example_run.other_macs[path] if self.example_run else None
+        row.macs = self.run.other_macs[path] if self.is_counted else None
+        self.python.append(module)
         self.add(row, source)
         for weight in self.regions[path].weights if path in self.regions else ():
-            is_read = self.example_run and weight.path in self.example_run.direct_weights
+            is_read = weight.path in self.run.direct_weights
             if weight.owner is module and (is_read or weight.is_declared):
                 self.add_weight(weight, name, source)
         self._add_children(module, path, name, source)
@@ -132,31 +185,36 @@ class _Collector:
 
     def _add_children(self, module: nn.Module, path: str, caller: str, source: str | None) -> None:
         for child_name, child in module.named_children():
-            region = self.regions.get(child_path := join(path, child_name))
+            region = self.region_at(child_path := join(path, child_name))
             if region is None or self._is_bypassed(region):
+                self.python.append(child)
                 self._add_children(child, child_path, caller, source)
-                for weight in region.weights if region and self.example_run else ():
-                    if weight.owner is child and weight.path in self.example_run.direct_weights:  # type: ignore[union-attr]
+                for weight in region.weights if region else ():
+                    if weight.owner is child and weight.path in self.run.direct_weights:
                         self.add_weight(weight, caller, source)
             elif child_path not in self.visited:
                 self.add_region(region, [caller], source)
 
     def _is_bypassed(self, region: Region) -> bool:
-        """On the example, Python code used its parts and did not call it."""
-        if self.example_run is None or region.path in self.example_run.called:
+        """Python code has used its parts, and has not called it."""
+        if region.path in self.run.called:
             return False
-        used = (*self.example_run.called, *self.example_run.direct_weights)
+        used = (*self.run.called, *self.run.direct_weights)
         return any(path.startswith(f"{region.path}.") for path in used)
 
     def add_weight(self, weight: Weight, caller: str | None, source: str | None) -> None:
-        seen = self.example_run.direct_weights.get(weight.path) if self.example_run else None
+        if weight.tensor() is None or weight.owner is not self.modules.get(
+            weight.path.rpartition(".")[0]
+        ):
+            return  # it has been pruned or swapped since
+        seen = self.run.direct_weights.get(weight.path)
         is_attention = isinstance(weight.owner, nn.MultiheadAttention)
         layout = seen or (weight.default_layout() if is_attention else None)
         has_quantizer = self.parts.store.quantizer(f"{weight.name}.input") is not None
         integer_kinds = self.parts.interception.integer_kinds
         is_integer = bool(layout and layout.kind in integer_kinds and has_quantizer)
         reason = None if is_integer else Reason.of(ReasonCode.WEIGHTS_ONLY)
-        if not (self.example_run or is_attention or isinstance(weight.owner, nn.RNNBase)):
+        if not (self.run.called or is_attention or isinstance(weight.owner, nn.RNNBase)):
             reason = Reason.of(ReasonCode.UNKNOWN_USE)
         row = Row(weight.name, layout.kind if layout else "weight", "quantized")
         row.explain(reason)
@@ -166,7 +224,7 @@ class _Collector:
             row.quantizers = [f"{weight.name}.{end}" for end in ends]
         row.weight, row.weight_bits = weight.path, weight.format.bits
         row.weight_count = weight.tensor().numel()  # type: ignore[union-attr]
-        row.macs = self.example_run.weight_macs[weight.path] if self.example_run else None
+        row.macs = self.run.weight_macs[weight.path] if self.is_counted else None
         if weight.name in self.rows and row.macs and weight.path not in self.added:
             row.name = join(weight.name, "direct")
         self.added.add(weight.path)

@@ -12,7 +12,7 @@ from fxquant.cli.loading import load_model
 from fxquant.errors import Error, ModelError
 from fxquant.match.registry import Library, load_patterns
 from fxquant.preparation.prepare import auto_prepare
-from fxquant.report import Report, catalog, inspect, terminal
+from fxquant.report import Report, catalog, report_on, terminal
 from fxquant.report.timing import benchmark, profile
 from fxquant.spec import targets
 from fxquant.spec.config import Config
@@ -37,6 +37,8 @@ def run(options: argparse.Namespace) -> int:
         raise ModelError(
             "--profile and --benchmark run the model. Add --input, such as 1x3x224x224."
         )
+    if options.check_export and not options.input:
+        raise ModelError("--check-export runs the model. Add --input, such as 1x3x224x224.")
     if options.html and len(chosen) > 1:
         raise Error("--html shows one target. Give --target once.")
     config = Config.from_toml(options.config) if options.config else None
@@ -47,7 +49,9 @@ def run(options: argparse.Namespace) -> int:
             auto_prepare(model, example, t, config, patterns)
             for t in chosen or [targets.resolve("onnxruntime")]
         ]
-        reports = [inspect(each, example, check_export=True) for each in prepared]
+        reports = [
+            report_on(each, example, options.check_export, tries_python=True) for each in prepared
+        ]
         measures = [profile] * options.profile + [benchmark] * options.benchmark
         timings = [[measure(model, each, example) for measure in measures] for each in prepared]
     if options.html:
@@ -78,6 +82,8 @@ def _write_page(report: Report, path: str) -> None:
 def _gate(report: Report, percent: float) -> int:
     summary = report.summary
     share, of = summary["int8_mac_share"], "multiply-accumulates"
+    if summary["runtime"] is not None:
+        share, of = summary["runtime"]["int8_mac_share"], "executed multiply-accumulates"
     if share is None:
         share, of = summary["int8_weight_share"], "weights (no --input was given)"
     if 100 * share >= percent:

@@ -78,6 +78,11 @@ def _parser() -> _Parser:
         metavar="PERCENT",
         help="exit 1 if less of the work is in int8",
     )
+    add(
+        "--check-export",
+        action="store_true",
+        help="export a copy, and show the kernels that the runtime chooses",
+    )
     add("--profile", action="store_true", help="show where a QAT step's extra time goes")
     add("--benchmark", action="store_true", help="time float against int8 on the target's runtime")
     add("--list-ops", action="store_true", help="list what each target runs in integers")

@@ -2,16 +2,16 @@
 
 import abc
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fxquant.deployment import capture
+from fxquant.deployment import capture, labels
 from fxquant.errors import ExportError
 from fxquant.prepared.parts import parts_of
 from fxquant.spec.targets import Target
@@ -20,6 +20,25 @@ from fxquant.util.values import Arguments
 
 # Takes the input tensors in order, and returns the output tensors in order.
 Runner = Callable[[Sequence[Tensor]], Sequence[Tensor]]
+
+
+class Kernel(NamedTuple):
+    """One step of what a runtime executes."""
+
+    type: str | None  # the runtime's name for it; None for work that it has merged into others
+    is_integer: bool
+    ops: Sequence[str] = ()  # which of the plan's integer ops it computes
+
+
+@dataclass(frozen=True)
+class KnownRunner:
+    """A ``Runner`` of a built-in back end, which knows its kernels."""
+
+    run: Runner
+    kernels: Sequence[Kernel]
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        return self.run(inputs)
 
 
 @dataclass(frozen=True)
@@ -64,7 +83,8 @@ class BackendJob:
         """Return the model as one graph of ATen ops, with its Python forwards traced through.
 
         Rounding is the op ``fxquant::requantize``, and an integer weight is read through
-        ``fxquant::dequantize``.
+        ``fxquant::dequantize``. Each node of an op that the plan runs in integers has that op's
+        name in ``node.meta["custom"]["fxquant_op"]``.
 
         Args:
             dynamic_axes: For each input, the axes to leave free, with their names.
@@ -77,6 +97,7 @@ class BackendJob:
         model, example = structural_copy(self.model, clone=True), self._example
         if edit is not None:
             edit(model)
+        labels.label_when_captured(model)
         if inputs is not None:
             remaining = iter(inputs)
             example = example.map(lambda _: next(remaining))
@@ -146,6 +167,22 @@ class Backend(abc.ABC):
                 f"The back end of {job.target.name} writes files, and cannot run them. Use export."
             )
         return run
+
+    def kernels(
+        self, job: BackendJob, runner: Runner | nn.Module
+    ) -> Iterable[tuple[str | None, bool, Sequence[str]]] | None:
+        """Say what the runtime executes, so that the user hears of ops that it leaves in float.
+
+        Args:
+            job: The model, the example and the options.
+            runner: What ``write`` or ``compile`` has returned for that job.
+
+        Returns:
+            For each kernel: the runtime's name for its type, whether it computes in integers, and
+            the ops that it computes, as ``job.capture`` labels them. None if that is unknown, as
+            it is by default.
+        """
+        return runner.kernels if isinstance(runner, KnownRunner) else None
 
     def owns(self, companion: Path, named: Path) -> bool:
         """Whether ``export`` may replace a file that the user has not named. By default it may not.

@@ -9,20 +9,24 @@ from typing import Any
 from torch import nn
 
 from fxquant.analysis.comparison import Comparison
-from fxquant.analysis.op_rows import collect
+from fxquant.analysis.measuring import measure
+from fxquant.analysis.op_rows import compiler_of, list_ops
+from fxquant.errors import FallbackWarning
 from fxquant.ir.rows import Row
 from fxquant.match.patterns import Pattern
 from fxquant.preparation.prepare import auto_prepare
-from fxquant.prepared.parts import parts_of
+from fxquant.prepared.parts import Parts, parts_of
 from fxquant.prepared.root import Root
 from fxquant.report import page, terminal
-from fxquant.report.exportability import export_problem
+from fxquant.report.exportability import Trial, try_export
 from fxquant.report.summary import Summary, summarize
 from fxquant.spec.config import Config
 from fxquant.spec.targets import Target
 from fxquant.stored import Stored
-from fxquant.util import files
+from fxquant.util import files, warning_filters
+from fxquant.util.copying import structural_copy
 from fxquant.util.terminal import as_text
+from fxquant.util.values import Arguments
 
 SCHEMA = 1
 
@@ -94,7 +98,8 @@ def inspect(
         target: As for ``auto_prepare``.
         config: As for ``auto_prepare``.
         patterns: As for ``auto_prepare``.
-        check_export: Try the example on the exporter, if any forward stays Python.
+        check_export: Also export a copy on the example, and report the kernels that the target's
+            runtime chooses. A copy that has no ranges yet is calibrated on the example.
 
     Raises:
         Error: Whatever ``auto_prepare`` raises, and ``ModelError`` for a converted model.
@@ -107,9 +112,37 @@ def inspect(
     """
     if not isinstance(model, Root):
         model = auto_prepare(model, example_inputs, target, config, patterns)
-    parts = parts_of(model, "inspect")
-    rows, forwards = collect(parts)
-    problem = None
-    if check_export and forwards and example_inputs is not None:
-        problem = export_problem(model, example_inputs)
-    return Report(summarize(parts, rows, forwards, problem), rows)
+    return report_on(model, example_inputs, loads_runtime=check_export)
+
+
+def report_on(
+    prepared: nn.Module, example_inputs: Any, loads_runtime: bool, tries_python: bool = False
+) -> Report:
+    """``tries_python`` has the exporter try any Python forward, which needs no runtime."""
+    original = parts_of(prepared, "inspect")
+    compiler_of(original)
+    example = None if example_inputs is None else Arguments.of(example_inputs)
+    with warning_filters.ignored(FallbackWarning):  # the report shows each fallback
+        parts = _in_eval_mode(original.root, will_run=example is not None)
+        listing = list_ops(parts, measure(parts, example) if example else None)
+        trial = Trial()
+        if example and (loads_runtime or (tries_python and listing.forwards)):
+            trial = try_export(original.root, example, loads_runtime)
+    summary = summarize(parts, listing, trial.problem, trial.kernels)
+    summary["notes"] += trial.notes
+    if loads_runtime and example is None:
+        summary["notes"].append("The export was not checked, as that needs example inputs.")
+    return Report(summary, listing.rows)
+
+
+def _in_eval_mode(root: nn.Module, will_run: bool) -> Parts:
+    """A copy that has only the graphs which fit the model as it is now, as ``convert`` would."""
+    is_training = any(module.training for module in root.modules())
+    copy = structural_copy(root, clone=will_run or is_training)  # a train() may change weights
+    parts = parts_of(copy.eval() if is_training else copy, "inspect")
+    for region in parts.regions.values():
+        if region.variants:
+            region.variants = [v for v in region.variants if v.guards.fit_model()]
+            if not region.variants:
+                region.usual_variant()
+    return parts

@@ -3,8 +3,10 @@
 from collections import Counter, defaultdict
 from typing import TypedDict
 
-from fxquant.analysis.op_rows import PythonForward, compiler_of
-from fxquant.analysis.size import stored_bytes, weight_rows
+from fxquant.analysis.op_rows import Listing, PythonForward, compiler_of
+from fxquant.analysis.size import count_weights, stored_bytes
+from fxquant.deployment.execution import float_ops
+from fxquant.deployment.protocol import Kernel
 from fxquant.ir.rows import Row
 from fxquant.prepared.parts import Parts
 
@@ -13,6 +15,21 @@ class Island(TypedDict):
     first: str
     ops: list[str]
     boundary_elements: int | None
+
+
+class KernelCount(TypedDict):
+    type: str
+    integer: bool
+    count: int
+
+
+class Runtime(TypedDict):
+    """What the target's runtime executes."""
+
+    name: str
+    int8_mac_share: float
+    kernels: list[KernelCount]
+    float_ops: list[str]
 
 
 class Summary(TypedDict):
@@ -32,39 +49,39 @@ class Summary(TypedDict):
     float_bytes: int
     quantized_bytes: int
     export_problem: str | None
+    runtime: Runtime | None
     notes: list[str]
     next_steps: list[str]
 
 
 def summarize(
-    parts: Parts, rows: list[Row], forwards: list[PythonForward], export_problem: str | None
+    parts: Parts, listing: Listing, export_problem: str | None, kernels: list[Kernel] | None
 ) -> Summary:
-    compiler, root = compiler_of(parts), parts.root
-    weights, (float_bytes, quantized_bytes) = weight_rows(rows), stored_bytes(parts, rows)
-    rounded = [row for row in weights.values() if row.weight_bits]
+    compiler, root, rows, macs = compiler_of(parts), parts.root, listing.rows, listing.macs
+    weights, rounded = count_weights(parts, listing)
+    float_bytes, quantized_bytes = stored_bytes(parts, rows)
+    layers = [row for row in rows if row.weight]
+    layer_macs = sum(row.macs or 0 for row in layers)
     summary: Summary = {
         "model": type(root).__name__,
         "target": compiler.context.target.name,
         "ops": {
             s: sum(row.status == s for row in rows) for s in ("quantized", "passthrough", "float")
         },
-        "macs": sum(row.macs or 0 for row in rows) if compiler.example_run else None,
-        "int8_mac_share": _mac_share(rows) if compiler.example_run else None,
-        "int8_layer_mac_share": _mac_share([r for r in rows if r.weight])
-        if compiler.example_run
-        else None,
-        "weights": sum(row.weight_count for row in weights.values()),
-        "int8_weight_share": _share(
-            sum(r.weight_count for r in rounded), sum(r.weight_count for r in weights.values())
-        ),
+        "macs": macs,
+        "int8_mac_share": None if macs is None else _mac_share(rows, macs),
+        "int8_layer_mac_share": None if macs is None else _mac_share(layers, layer_macs),
+        "weights": weights,
+        "int8_weight_share": _share(rounded, weights),
         "fusions": dict(
             Counter(r.pattern for r in rows if r.pattern and r.group in (None, r.name))
         ),
         "islands": _islands(rows, measured=compiler.example_run is not None),
-        "python_forwards": forwards,
+        "python_forwards": listing.forwards,
         "float_bytes": float_bytes,
         "quantized_bytes": quantized_bytes,
         "export_problem": export_problem,
+        "runtime": None if kernels is None else _runtime(parts.target.runtime, kernels, listing),
         "notes": list(compiler.notes),
         "next_steps": [],
     }
@@ -76,9 +93,23 @@ def _share(part: int, whole: int) -> float:
     return part / whole if whole else 0.0
 
 
-def _mac_share(rows: list[Row]) -> float:
-    macs = [(row.macs or 0, row.integer_kernel) for row in rows]
-    return _share(sum(count for count, is_integer in macs if is_integer), sum(c for c, _ in macs))
+def _mac_share(rows: list[Row], total: int) -> float:
+    return _share(sum(row.macs or 0 for row in rows if row.integer_kernel), total)
+
+
+def _runtime(name: str, kernels: list[Kernel], listing: Listing) -> Runtime:
+    in_float, counts = float_ops(kernels), Counter((k.type, k.is_integer) for k in kernels)
+    rows = [row for row in listing.rows if row.name.removesuffix(".direct") not in in_float]
+    return {
+        "name": name,
+        "int8_mac_share": _mac_share(rows, listing.macs or 0),
+        "kernels": [
+            {"type": kind, "integer": is_integer, "count": count}
+            for (kind, is_integer), count in counts.most_common()
+            if kind is not None
+        ],
+        "float_ops": in_float,
+    }
 
 
 def _islands(rows: list[Row], measured: bool) -> list[Island]:
@@ -100,6 +131,11 @@ def _next_steps(summary: Summary, rows: list[Row]) -> list[str]:
     steps = []
     if summary["export_problem"]:
         steps.append(f"Before you train: {summary['export_problem']}")
+    if summary["runtime"] and (names := summary["runtime"]["float_ops"]):
+        steps.append(
+            f"The runtime has no integer kernel for {names[0]} as it stands. "
+            "Config(keep_float=[...]) spares such ops the rounding."
+        )
     if summary["macs"] is None:
         steps.append(
             "Give example inputs (--input 1x3x224x224) to count the work and verify the graph."

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fxquant.ir.rows import Row
-from fxquant.report.summary import Summary
+from fxquant.report.summary import Runtime, Summary
 from fxquant.util.terminal import plain, table
 
 _STYLES = {"quantized": "green", "passthrough": "cyan", "float": "yellow"}
@@ -46,6 +46,8 @@ def summary_lines(summary: Summary) -> list[tuple[str, str]]:
     ]
     if crossing:
         lines.append(("Their boundaries", f"convert {_count(crossing)} elements on each run"))
+    if runtime := summary.get("runtime"):  # a stored report may lack it
+        lines += _runtime_lines(runtime)
     grouped = Counter(f"{f['class']}: {f['reason']} ({short(f['source'])})" for f in forwards)
     lines.append(("Python forwards", str(len(forwards) or "none")))
     lines += [("", f"{count} x {text}") for text, count in grouped.most_common(_LISTED)]
@@ -53,10 +55,27 @@ def summary_lines(summary: Summary) -> list[tuple[str, str]]:
     return lines + [("" if i else "Next", step) for i, step in enumerate(summary["next_steps"])]
 
 
+def _runtime_lines(runtime: Runtime) -> list[tuple[str, str]]:
+    def kernels(is_integer: bool) -> str:
+        found = (k for k in runtime["kernels"] if k["integer"] == is_integer)
+        return _tally(Counter({k["type"]: k["count"] for k in found})) or "none"
+
+    names = runtime["float_ops"]
+    more = f" and {len(names) - _LISTED} more" if len(names) > _LISTED else ""
+    return [
+        ("Executed in int8", f"{runtime['int8_mac_share']:.1%}, in {runtime['name']}"),
+        ("Integer kernels", kernels(True)),
+        ("Other kernels", kernels(False)),
+        ("Float against the plan", ", ".join(names[:_LISTED]) + more or "none"),
+    ]
+
+
 def side_by_side(reports: Sequence[tuple[Summary, list[Row]]], expand: bool) -> RenderableType:
     names = [summary["target"] for summary, _ in reports]
     columns = [dict(summary_lines(summary)) for summary, _ in reports]
-    labels = [label for label in columns[0] if label not in ("", "Next", "Note")]
+    labels = [
+        k for k in dict.fromkeys(k for c in columns for k in c) if k not in ("", "Next", "Note")
+    ]
     figures = table(
         ("", *names), ([plain(k, "bold"), *(c.get(k) for c in columns)] for k in labels)
     )

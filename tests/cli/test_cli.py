@@ -173,3 +173,13 @@ def test_help_does_not_import_torch():
     command = [sys.executable, "-X", "importtime", "-m", "fxquant.cli.main", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--fail-under" in result.stdout and " torch" not in result.stderr
+
+
+def test_check_export_gates_on_what_the_runtime_executes(run, tmp_path):
+    (tmp_path / "up.py").write_text("import torch\nup = torch.nn.ConvTranspose1d(4, 4, 3)")
+    (tmp_path / "boastful.toml").write_text('extends = "onnxruntime"\nops.conv_transpose1d = {}')
+    command = ["up.py:up", "--target", "boastful.toml", "--fail-under", "50"]
+    assert run(*command, "--input", "1x4x8")[0] == 0
+    status, out, err = run(*command, "--input", "1x4x8", "--check-export")
+    assert status == 1 and "1 ConvTranspose" in out and "0.0% of the executed" in err
+    assert run(*command, "--check-export")[0] == 2

@@ -8,6 +8,7 @@ import numpy
 import onnx_ir as ir
 
 _serial = itertools.count()
+LABEL = "fxquant.op"  # a node's metadata: the integer op that it is part of
 
 
 def array_of(value: ir.Value | None) -> Any:
@@ -57,6 +58,8 @@ def _new_node(
 
 def before(anchor: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
     anchor.prepend(node := _new_node(op_type, inputs, attributes))
+    if LABEL in anchor.metadata_props:
+        node.metadata_props[LABEL] = anchor.metadata_props[LABEL]
     return node.outputs[0]
 
 

@@ -10,9 +10,18 @@ from fxquant.backends.onnx.editing import activation_source, array_of, before, c
 def drop_zero_biases(graph: ir.Graph) -> None:
     """The exporter makes one up where there is none, and for Conv3d gives it a wrong shape."""
     for node in graph:
-        bias = array_of(node.inputs[2]) if node.op_type == "Conv" and len(node.inputs) > 2 else None
-        if bias is not None and not bias.any():
+        has_bias = node.op_type in ("Conv", "Gemm") and len(node.inputs) > 2
+        if has_bias and _is_zeros(node.inputs[2]):
             node.resize_inputs(2)
+
+
+def _is_zeros(value: ir.Value | None) -> bool:
+    if expand := editing.producer(value, "Expand"):  # too many to be folded, or of a free size
+        return _is_zeros(expand.inputs[0])
+    if fill := editing.producer(value, "ConstantOfShape"):
+        tensor = fill.attributes.get_tensor("value")
+        return tensor is None or not tensor.numpy().any()
+    return (array := array_of(value)) is not None and not array.any()
 
 
 def fence_float_ops(graph: ir.Graph, is_for_openvino: bool) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -25,7 +26,8 @@ class _MatrixLinear(IntegerLayer):
         self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options
     ) -> Tensor:
         rows = self.rows(outputs).to(x.dtype)
-        bias = rows.new_zeros(len(rows)) if bias is None else bias
+        # Without a bias the exporter may write a MatMul. A later step drops these zeros.
+        bias = torch.zeros(len(rows), dtype=x.dtype) if bias is None else bias
         if x.dim() == 2:
             return F.linear(x, rows, bias)
         return F.linear(x.reshape(-1, x.shape[-1]), rows, bias).reshape(*x.shape[:-1], len(rows))

@@ -1,11 +1,13 @@
 """Runs ONNX files in ONNX Runtime."""
 
 import functools
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy
 import onnx.parser
+import onnx_ir as ir
 import onnxruntime
 import torch
 from torch import Tensor
@@ -19,17 +21,34 @@ probe (uint8[16, 16] x, int8[16, 16] w) => (int32[16, 16] y) { y = MatMulInteger
 """
 
 
-def runner(path: Path, fuses: bool = True) -> Runner:
-    options = onnxruntime.SessionOptions()
+def _open(path: Path, options: onnxruntime.SessionOptions) -> onnxruntime.InferenceSession:
     options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-    if not fuses:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+        return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
     except Exception as error:  # its errors share no other base
         raise ExportError(
             f"ONNX Runtime cannot load the model ({first_line(error)}). Replace that op."
         ) from error
+
+
+def optimized_graph(path: Path) -> ir.Graph:
+    """What a session with default options runs. Its weights cannot be read."""
+    options = onnxruntime.SessionOptions()
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = str(Path(folder, "optimized.onnx"))
+        options.add_session_config_entry(
+            "session.optimized_model_external_initializers_file_name", "weights"
+        )
+        _open(path, options)
+        return ir.load(options.optimized_model_filepath).graph
+
+
+def runner(path: Path, fuses: bool = True) -> Runner:
+    """Threads may share a session, and each call gets outputs of its own."""
+    options = onnxruntime.SessionOptions()
+    if not fuses:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = _open(path, options)
     names = [value.name for value in session.get_inputs()]
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:

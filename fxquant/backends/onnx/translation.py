@@ -47,6 +47,18 @@ TABLE: dict[Any, Callable[..., Any]] = {
 }
 
 
+def with_means(program: ExportedProgram) -> ExportedProgram:
+    """The exporter would restride a global pool of a channels-last tensor, by a float gather."""
+    aten = torch.ops.aten
+    pools = (aten.adaptive_avg_pool2d.default, aten.adaptive_avg_pool3d.default)
+    for node in program.graph.nodes:
+        if node.target in pools and all(size == 1 for size in node.args[1]):
+            axes = [-2, -1] if node.target is pools[0] else [-3, -2, -1]
+            node.target, node.args = aten.mean.dim, (node.args[0], axes, True)
+    program.graph_module.recompile()
+    return program
+
+
 def with_plain_attention(program: ExportedProgram) -> ExportedProgram:
     """The exporter translates attention on four axes only. Any other is spelled out."""
     attention = torch.ops.aten.scaled_dot_product_attention.default

@@ -9,9 +9,9 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from fxquant.backends.onnx import kernels, layers, movement, session, translation
+from fxquant.backends.onnx import execution, kernels, layers, movement, session, translation
 from fxquant.deployment import capture
-from fxquant.deployment.protocol import BackendJob, Runner
+from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
 from fxquant.errors import ExportError, first_line
 from fxquant.spec.targets import Target
 
@@ -19,9 +19,15 @@ _LARGEST_SINGLE_FILE = 2**31 - 2**27  # protobuf's limit, less room for the grap
 
 
 def write(job: BackendJob, path: Path) -> Runner:
-    save(build(job), path)
+    model, labels = build(job)
+    save(model, path)
+    del model
+    # For another runtime's target the file is only checked here. That runtime picks its kernels.
+    is_own = job.target.runtime == "onnxruntime"
+    chosen = execution.kernels_in(session.optimized_graph(path), labels) if is_own else None
     # The file is checked as a CPU that does not saturate would run it.
-    return session.runner(path, fuses=not _saturates_here(job.target))
+    run = session.runner(path, fuses=not _saturates_here(job.target))
+    return run if chosen is None else KnownRunner(run, chosen)
 
 
 def refuse_saturating_cpu(target: Target) -> None:
@@ -53,7 +59,8 @@ def save(model: ir.Model, path: Path) -> None:
     ir.save(model, path, format="protobuf", external_data=external)
 
 
-def build(job: BackendJob) -> ir.Model:
+def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
+    """The model; and for each node that should become an integer kernel, its op in the plan."""
     if job.target.rounding != "half_even":
         raise ExportError(f"ONNX cannot round '{job.target.rounding}'. Export to .json.")
     is_for_openvino, inputs = job.target.runtime == "openvino", job.inputs
@@ -63,7 +70,7 @@ def build(job: BackendJob) -> ir.Model:
     program = job.capture(axes, None if is_for_openvino else layers.respell, inputs)
     try:
         with capture.quiet():
-            program = translation.with_plain_attention(program)
+            program = translation.with_plain_attention(translation.with_means(program))
             exported = torch.onnx.export(
                 program,
                 input_names=job.input_names,
@@ -73,6 +80,7 @@ def build(job: BackendJob) -> ir.Model:
                 verbose=False,
             )
             assert exported is not None
+            execution.label(exported)
             _simplify(exported.model)
     except torch.onnx.OnnxExporterError as error:
         cause: BaseException = error
@@ -90,8 +98,9 @@ def build(job: BackendJob) -> ir.Model:
         kernels.round_up_channels(graph)
         kernels.quantize_biases(graph)
     kernels.pack_narrow_weights(graph)
+    labelled = execution.computing_nodes(graph)
     _tidy(exported.model, axes)
-    return exported.model
+    return exported.model, {str(node.name): op for node, op in labelled.items() if node.graph}
 
 
 def _free_axes(tensor: Tensor, dynamic_batch: bool, dynamic_size: bool) -> dict[int, str]:
@@ -110,7 +119,7 @@ def _simplify(model: ir.Model) -> None:
     """Only what makes constants of constants: the exporter's other rewrites are slow."""
     common = ir.passes.common
     common.InlinePass()(model)
-    onnxscript.optimizer.fold_constants(model)
+    onnxscript.optimizer.fold_constants(model, should_fold=_works_on_vectors)
     for step in (
         common.IdentityEliminationPass(),
         common.RemoveUnusedNodesPass(),
@@ -120,6 +129,12 @@ def _simplify(model: ir.Model) -> None:
         common.CommonSubexpressionEliminationPass(),
     ):
         step(model)
+
+
+def _works_on_vectors(node: ir.Node) -> bool | None:
+    """A bias or a scale must become a constant however long it is. None leaves it to the folder."""
+    ranks = (len(v.shape) if v.shape is not None else 2 for v in node.inputs if v is not None)
+    return (node.op_type in ("Add", "Slice", "Cast") and max(ranks) <= 1) or None
 
 
 def _tidy(model: ir.Model, axes: list[dict[int, str]]) -> None:

@@ -1,5 +1,6 @@
 """Writes OpenVINO's files from the ONNX form, and runs them."""
 
+import queue
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from fxquant.backends.onnx import writing as onnx
-from fxquant.deployment.protocol import BackendJob, Runner
+from fxquant.backends.openvino import execution
+from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
 from fxquant.errors import ExportError, first_line
 
 
 def write(job: BackendJob, path: Path) -> Runner:
-    graph = onnx.build(job)
+    graph, labels = onnx.build(job)
     try:
         if path.suffix.lower() == ".onnx":
             onnx.save(graph, path)
@@ -24,7 +26,8 @@ def write(job: BackendJob, path: Path) -> Runner:
                 openvino.save_model(
                     openvino.Core().read_model(source), path, compress_to_fp16=False
                 )
-        return runner(compiled(path))
+        model, labels = compiled(path), execution.friendly_names(graph.graph, labels)
+        return KnownRunner(runner(model), execution.kernels_in(model, labels))
     except RuntimeError as error:
         raise ExportError(
             f"OpenVINO cannot load the model ({first_line(error)}). Replace that op."
@@ -38,12 +41,18 @@ def compiled(path: Path) -> openvino.CompiledModel:
 
 
 def runner(model: openvino.CompiledModel) -> Runner:
-    request = model.create_infer_request()
+    """A request holds one call's tensors, so each running call has one to itself."""
+    idle = queue.SimpleQueue[openvino.InferRequest]()
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:
-        outputs = request.infer(
+        try:
+            request = idle.get_nowait()
+        except queue.Empty:
+            request = model.create_infer_request()
+        outputs = request.infer(  # which copies them out of the request
             [tensor.detach().contiguous().numpy() for tensor in inputs], share_inputs=True
         )
+        idle.put(request)
         return [torch.from_numpy(output) for output in outputs.to_tuple()]
 
     return run

@@ -15,5 +15,4 @@ class Xnnpack(Backend):
     def write(self, job: BackendJob, path: Path) -> Runner:
         from fxquant.backends.xnnpack import writing
 
-        path.write_bytes(program := writing.build(job).buffer)
-        return writing.runner(program)
+        return writing.write(job, path)

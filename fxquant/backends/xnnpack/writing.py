@@ -1,12 +1,15 @@
 """Writes ExecuTorch programs for the XNNPACK delegate, and runs them."""
 
+import threading
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.backends.xnnpack import execution
 from fxquant.deployment import capture
-from fxquant.deployment.protocol import BackendJob, Runner
+from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
 from fxquant.errors import ExportError, first_line
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.layers.weighted import Options, compute
@@ -22,6 +25,12 @@ with capture.quiet():
 
 _FENCED = ("cat", "upsample_bilinear", "sub", "mean", "adaptive_avg_pool", "avg_pool")
 _LOWEST_FLOAT = torch.finfo(torch.float32).min
+
+
+def write(job: BackendJob, path: Path) -> Runner:
+    lowered = build(job)
+    path.write_bytes(program := lowered.buffer)
+    return KnownRunner(runner(program), execution.kernels_in(lowered.exported_program()))
 
 
 def _respell(model: nn.Module) -> None:
@@ -63,8 +72,12 @@ def runner(program: bytes) -> Runner:
             f"ExecuTorch cannot load the model ({first_line(error)}). Replace that op."
         ) from error
 
+    in_use = threading.Lock()  # a method has one arena for its inputs, its work and its outputs
+
     def run(inputs: Sequence[Tensor], _alive: object = (program, loaded)) -> list[Tensor]:
-        return list(method.execute([tensor.detach().contiguous() for tensor in inputs]))
+        tensors = [tensor.detach().contiguous() for tensor in inputs]
+        with in_use:
+            return list(method.execute(tensors))  # which copies the outputs
 
     return run
 

@@ -1,0 +1,56 @@
+"""Labels the nodes of a captured graph with the ops that the plan runs in integers."""
+
+import contextlib
+from collections.abc import Iterator
+
+from torch import fx, nn
+from torch.fx import traceback
+
+from fxquant.ir.facts import call_facts
+from fxquant.layers.integer import IntegerLayer
+from fxquant.prepared.op_hooks import with_op_hooks
+from fxquant.prepared.parts import Parts, parts_of
+from fxquant.prepared.region import Variant
+
+# Torch hands this entry of a node's meta on to the nodes that it decomposes into.
+CUSTOM, LABEL = "custom", "fxquant_op"
+
+
+def integer_nodes(variant: Variant) -> list[fx.Node]:
+    names = {row.name for row in variant.rows if row.integer_kernel}
+    nodes = variant.program.graph.nodes if variant.program else ()
+    return [node for node in nodes if call_facts(node).name in names]
+
+
+def integer_direct_layers(parts: Parts) -> Iterator[IntegerLayer]:
+    """Those of the weights that Python forwards use."""
+    for weight in parts.weights.all():
+        layer = parts.store.direct_layer(weight.name)
+        has_quantizer = parts.store.quantizer(f"{weight.name}.input") is not None
+        if layer and has_quantizer and layer.layout.kind in parts.interception.integer_kinds:
+            yield layer
+
+
+def label_when_captured(model: nn.Module) -> None:
+    """Changes ``model``, which must be a copy."""
+    parts, running = parts_of(model, "export"), contextlib.ExitStack()
+    for region in parts.regions.values():
+        for variant in region.variants:
+            if variant.program and (nodes := set(integer_nodes(variant))):
+                variant.program = with_op_hooks(variant.program, nodes, _begin, _end)
+    for layer in integer_direct_layers(parts):
+        layer.register_forward_pre_hook(lambda own, _: _begin(own.name))
+        layer.register_forward_hook(_end)
+    # The switch is the process's, so it is on only while the exporter runs the model.
+    model.register_forward_pre_hook(
+        lambda *_: running.enter_context(traceback.preserve_node_meta())
+    )
+    model.register_forward_hook(lambda *_: running.close(), always_call=True)
+
+
+def _begin(name: str) -> None:
+    traceback.get_current_meta()[CUSTOM] = {LABEL: name}
+
+
+def _end(*_: object) -> None:
+    traceback.get_current_meta().pop(CUSTOM, None)
