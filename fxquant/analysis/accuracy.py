@@ -16,8 +16,8 @@ from fxquant.util.values import Arguments
 
 _FAR_SHARE = 0.05
 _LOW_BITS = 6
-_FEWEST_STEPS = 16  # of 256
-_REPEATS_DB = 20.0
+_FEWEST_STEPS = 8  # of 256
+_REPEATS_MARGIN = 6.0
 _RECALIBRATE = "fxquant.calibrate(prepared, loader) on inputs preprocessed as in deployment"
 
 
@@ -29,14 +29,21 @@ def warn_if_ruined(converted: nn.Module, example: Arguments) -> None:
     """
     with _saying_if_incomparable("on the example"):
         trials = Trials(parts_of(converted, "export").root, [example.feed])
-        fidelity = trials.fidelity(watch=(census := Census(trials.store)))
+        fidelity = trials.fidelity(watch=(census := Census(trials.store, trials.guesses_weights)))
         far = [site for site in census.sites.values() if site.far_share > _FAR_SHARE]
         if far:
             warn(AccuracyWarning(_outside(far, fidelity)))
-        elif fidelity.is_ruined:
-            _require_repeats(trials)
-            blamed = culprits(trials, list(census.sites.values()), fidelity)
-            warn(AccuracyWarning(_ruin(fidelity, "the example", blamed, census)))
+        elif fidelity.is_ruined(leniency := _leniency(census)):
+            where = "the example"
+            if trials.guesses_weights:
+                where += ", going by the size of the weights' steps"
+            _warn_of_ruin(where, fidelity, census, (trials, fidelity), leniency)
+
+
+def _leniency(census: Census) -> float:
+    """An example is often a dummy. And training at few bits makes a model rely on its rounding."""
+    is_low_bit = any(s.bits <= _LOW_BITS for s in census.sites.values() if s.range is not None)
+    return 9.0 if is_low_bit else 3.0
 
 
 def warn_if_ruined_by_calibration(
@@ -47,16 +54,13 @@ def warn_if_ruined_by_calibration(
         quick = None
         # Rows that were cut out of a batch may be no valid input.
         with contextlib.suppress(Incomparable):
-            if not (first := (trials := Trials(root, glance)).fidelity()).is_ruined:
+            if not (first := (trials := Trials(root, glance)).fidelity()).is_ruined():
                 return
             quick = trials, first
         trials = quick[0] if quick and glance is whole else Trials(root, whole)
-        fidelity = trials.fidelity(watch=(census := Census(trials.store)))
-        if fidelity.is_ruined:
-            cheapest, figure = quick or (trials, fidelity)
-            _require_repeats(cheapest)
-            blamed = culprits(cheapest, list(census.sites.values()), figure)
-            warn(AccuracyWarning(_ruin(fidelity, "the calibration data", blamed, census)))
+        fidelity = trials.fidelity(watch=(census := Census(trials.store, trials.guesses_weights)))
+        if fidelity.is_ruined():
+            _warn_of_ruin("the calibration data", fidelity, census, quick or (trials, fidelity), 0)
 
 
 def warn_unchecked(where: str, reason: str) -> None:
@@ -76,35 +80,40 @@ def _saying_if_incomparable(where: str) -> Iterator[None]:
         warn_unchecked(where, str(error))
 
 
-def _require_repeats(trials: Trials) -> None:
-    if trials.fidelity(()).decibels < _REPEATS_DB:
-        raise Incomparable("it gives other outputs each time, even without rounding")
-
-
 def _outside(far: list[Site], fidelity: Fidelity) -> str:
     first, others = far[0], len(far) - 1
     return (
         f"The example lies far outside the calibrated ranges: {first.what} spans "
         f"{_span(first.values)}, and its range is {_span(first.range)}"
-        f"{f' (and {others} more after it)' if others else ''}. The outputs have an SQNR of "
-        f"{fidelity.decibels:.1f} dB on it. Give a real input as the example. If it is one, run "
+        f"{f' (and {others} more after it)' if others else ''}. On it the outputs' SQNR is "
+        f"{fidelity}. Give a real input as the example. If it is one, run "
         f"{_RECALIBRATE}, and convert again."
     )
 
 
-def _ruin(
-    fidelity: Fidelity, data: str, blamed: list[tuple[Site, Fidelity]], census: Census
-) -> str:
-    outcome = "a constant" if fidelity.is_constant else "noise"
-    text = (
-        f"On {data}, quantization turns the outputs into {outcome}: their SQNR is "
-        f"{fidelity.decibels:.1f} dB."
-    )
-    if blamed:
-        each = (f"{site.what} ({alone.decibels:.1f} dB alone)" for site, alone in blamed)
-        text += f" Most to blame: {', '.join(each)}."
-    steps = _remedies([site for site, _ in blamed], census)
-    return f"{text} {' '.join(steps)} fxquant.compare(prepared, loader) shows each layer's noise."
+def _warn_of_ruin(
+    where: str, fidelity: Fidelity, census: Census, quick: tuple[Trials, Fidelity], leniency: float
+) -> None:
+    """``quick`` is the least data that has shown it, on which the culprits are sought."""
+    trials, on_quick = quick
+    if trials.fidelity(()).margin < _REPEATS_MARGIN:
+        raise Incomparable("it gives other outputs each time, even without rounding")
+    blamed = culprits(trials, list(census.sites.values()), on_quick, leniency)
+    outcome = "makes the outputs a constant" if fidelity.is_constant else "ruins the outputs"
+    text = [f"On {where}, quantization {outcome}: their SQNR is {fidelity}."]
+    sites = [site for site, _ in blamed]
+    each = ", ".join(f"{site.what} ({alone.decibels:.1f} dB alone)" for site, alone in blamed)
+    if is_spread := not any(alone.is_ruined(leniency) for _, alone in blamed):
+        text.append(f"The noise comes from many layers{f', much from {each}' if each else ''}.")
+    else:
+        text.append(f"To blame: {each}.")
+    text += _remedies(sites, census)
+    if is_spread:
+        text.append("fxquant.search_precision finds the layers that need more bits, or float.")
+    else:
+        layers = list(dict.fromkeys(glob.escape(name) for site in sites for name in site.layers))
+        text.append(f"To keep them in float, prepare with fxquant.Config(keep_float={layers!r}).")
+    warn(AccuracyWarning(" ".join(text)))
 
 
 def _remedies(blamed: list[Site], census: Census) -> Iterator[str]:
@@ -119,13 +128,8 @@ def _remedies(blamed: list[Site], census: Census) -> Iterator[str]:
     bits = min((*census.weight_bits, *(site.bits for site in census.sites.values())), default=8)
     if bits <= _LOW_BITS:
         yield (
-            f"At {bits} bits, run fxquant.refine(prepared, loader) next; if that is not enough, "
-            "the prepared model needs training."
-        )
-    if layers := dict.fromkeys(glob.escape(name) for site in blamed for name in site.layers):
-        yield (
-            "To keep those layers in float, prepare with "
-            f"config=fxquant.Config(keep_float={list(layers)!r})."
+            f"At {bits} bits, run fxquant.refine(prepared, loader) after calibrating; if that is "
+            "not enough, the prepared model needs training."
         )
 
 

@@ -3,7 +3,6 @@
 The noise at a quantizer itself would not tell: a logarithm further on can make 40 dB into 0.
 """
 
-import heapq
 import math
 from collections.abc import Sequence
 
@@ -12,28 +11,48 @@ from fxquant.analysis.sites import Site
 from fxquant.analysis.trials import Trials
 
 _MOST_CULPRITS = 3
-_SPARE_SPLITS = 3  # beyond those that the first culprit takes
+Blame = tuple[Site, Fidelity]  # with what that site alone leaves of the outputs
 
 
-def culprits(trials: Trials, sites: Sequence[Site], whole: Fidelity) -> list[tuple[Site, Fidelity]]:
-    """The worst site, and others that would ruin the outputs alone, with what each alone leaves.
-
-    The most harmful group is halved again and again, so the runs grow with the log of the sites.
-    """
-    found: list[tuple[Site, Fidelity]] = []
-    groups = [(whole.rank, 0, len(sites), whole)] if sites else []
-    splits_left = math.ceil(math.log2(len(sites) or 1)) + _SPARE_SPLITS
-    while groups and len(found) < _MOST_CULPRITS:
-        _, start, end, fidelity = heapq.heappop(groups)
-        if found and not fidelity.is_ruined:
+def culprits(
+    trials: Trials, sites: Sequence[Site], whole: Fidelity, leniency: float
+) -> list[Blame]:
+    """The most harmful site. If it ruins the outputs alone, also others that do."""
+    found: list[Blame] = []
+    rest = list(sites)
+    while rest and len(found) < _MOST_CULPRITS:
+        site = _most_harmful(trials, rest, whole)
+        alone = _only(trials, [site])
+        if alone.is_ruined(leniency) or not found:
+            found.append((site, alone))
+        # The remedy for a site puts its layers in float, and their other sites with them.
+        mended = {layer for each, _ in found for layer in each.layers}
+        rest = [each for each in rest if not mended.issuperset(each.layers)]
+        if not (
+            alone.is_ruined(leniency)
+            and rest
+            and (whole := _only(trials, rest)).is_ruined(leniency)
+        ):
             break
-        while end - start > 1 and (splits_left > 0 or not found):
-            halves, middle, splits_left = [], (start + end) // 2, splits_left - 1
-            for first, last in ((start, middle), (middle, end)):
-                part = trials.fidelity({site.attribute for site in sites[first:last]})
-                halves.append((part.rank, first, last, part))
-            (_, start, end, fidelity), other = sorted(halves)
-            heapq.heappush(groups, other)
-        if end - start == 1 and (fidelity.is_ruined or not found):
-            found.append((sites[start], fidelity))
     return found
+
+
+def _most_harmful(trials: Trials, sites: list[Site], whole: Fidelity) -> Site:
+    """Bisects. Noises add up, so a run of one half also tells of the other."""
+    noise = _noise(whole)
+    while len(sites) > 1:
+        middle = len(sites) // 2
+        first = _only(trials, sites[:middle])
+        if first.is_constant or _noise(first) >= noise / 2:
+            sites, noise = sites[:middle], _noise(first)
+        else:
+            sites, noise = sites[middle:], noise - _noise(first)
+    return sites[0]
+
+
+def _only(trials: Trials, sites: list[Site]) -> Fidelity:
+    return trials.fidelity({site.attribute for site in sites})
+
+
+def _noise(fidelity: Fidelity) -> float:
+    return math.pow(10, -fidelity.margin / 10)

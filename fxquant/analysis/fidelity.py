@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-RUINED_DB = 8.0
+_RUINED_DB, _RUINED_CENTRED_DB = 14.0, 6.0
 _NO_NOISE_DB = 200.0
 _FEWEST_TO_CENTRE = 8  # the spread of fewer values is mostly chance
 # Shares of an output's power. Less variation than this is not what the model is for.
@@ -17,17 +17,27 @@ _CONSTANT = 0.05  # the share of float's response to the input that is left
 
 @dataclass(frozen=True)
 class Fidelity:
-    decibels: float  # the SQNR, about the mean
+    decibels: float  # the SQNR
+    centred_decibels: float  # with the outputs' mean taken out, which would pass for signal
     is_constant: bool = False  # float responds to the input, and the quantized model does not
 
     @property
-    def is_ruined(self) -> bool:
-        return self.is_constant or self.decibels < RUINED_DB
+    def margin(self) -> float:
+        """In dB, above the level at which outputs count as ruined."""
+        return min(self.decibels - _RUINED_DB, self.centred_decibels - _RUINED_CENTRED_DB)
+
+    def is_ruined(self, leniency: float = 0.0) -> bool:
+        return self.is_constant or self.margin < -leniency
 
     @property
     def rank(self) -> tuple[bool, float]:
         """The worst sorts first."""
-        return not self.is_ruined, self.decibels
+        return not self.is_constant, self.margin
+
+    def __str__(self) -> str:
+        if self.centred_decibels > self.decibels - 3:
+            return f"{self.decibels:.1f} dB"
+        return f"{self.decibels:.1f} dB, or {self.centred_decibels:.1f} dB without their mean"
 
 
 def worst_fidelity(
@@ -54,16 +64,17 @@ def _fidelity(exact: Tensor, rounded: Tensor) -> Fidelity:
     is_masked = ~(exact.abs() < 1e9)  # as logits are, by minus infinity or the like
     exact, rounded = exact.masked_fill(is_masked, 0), rounded.masked_fill(is_masked, 0)
     signal = power = _power(exact)
-    if exact.numel() >= _FEWEST_TO_CENTRE:  # an offset would pass for signal
+    if exact.numel() >= _FEWEST_TO_CENTRE:
         signal = max(_power(exact - exact.mean(1).median()), _LEAST_SPREAD * power)
     noise = _power(rounded - exact)
     if not noise or not signal:
-        return Fidelity(_NO_NOISE_DB)
+        return Fidelity(_NO_NOISE_DB, _NO_NOISE_DB)
     is_constant = False
     if len(exact) > 1 and exact.numel() >= _FEWEST_TO_CENTRE:
         wanted, got = _power(exact.diff(dim=0)), _power(rounded.diff(dim=0))
         is_constant = wanted > _LEAST_RESPONSE * power and got < _CONSTANT * wanted
-    return Fidelity(10 * math.log10(max(signal / noise, 1e-20)), is_constant)
+    plain, centred = (10 * math.log10(max(each / noise, 1e-20)) for each in (power, signal))
+    return Fidelity(plain, centred, is_constant)
 
 
 def _power(rows: Tensor) -> float:

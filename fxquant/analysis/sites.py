@@ -11,7 +11,6 @@ from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.layers.quantizer import Quantizer, smoothed
 from fxquant.layers.weighted import Layer
 from fxquant.prepared.store import WEIGHTS, Store
-from fxquant.util.torch_private import child_table
 
 
 @dataclass
@@ -30,14 +29,11 @@ class Site:
 class Census:
     """A ``Watch`` that lists the sites in the order of their first use."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, has_integer_sites: bool) -> None:
+        self.has_integer_sites = has_integer_sites
         self.sites: dict[str, Site] = {}
         self.weight_bits: list[int] = []
-        self.attributes = {
-            getattr(module, "name", None): attribute
-            for (role, *_), attribute in store.slots.items()
-            if role == WEIGHTS and (module := child_table(store).get(attribute)) is not None
-        }
+        self.slots = store.slots
         self.makers: dict[int, tuple[weakref.ref[Tensor], Site | str]] = {}  # by a result's id
 
     def __call__(
@@ -49,19 +45,23 @@ class Census:
         reference, maker = self.makers.get(id(x), (None, None))
         maker = maker if reference is not None and reference() is x else None
         if isinstance(module, Layer | IntegerLayer):
-            self._see_layer(module, maker)
+            self._see_layer(attribute, module, maker)
             self.makers[id(y)] = weakref.ref(y), module.name
         elif x.is_floating_point():
             site = self.sites.get(attribute) or self._add_activation(attribute, module, maker)
             _measure(site, module, x, kwargs.get("clamp"), kwargs.get("channel_axis"))
             self.makers[id(y)] = weakref.ref(y), site
 
-    def _see_layer(self, layer: Layer | IntegerLayer, maker: Site | str | None) -> None:
+    def _see_layer(
+        self, attribute: str, layer: Layer | IntegerLayer, maker: Site | str | None
+    ) -> None:
         if isinstance(maker, Site) and layer.name not in maker.layers:
             maker.layers.append(layer.name)
         bits = layer.quantizer.format.bits if isinstance(layer, Layer) else layer.format.bits
         self.weight_bits.append(bits)
-        if attribute := self.attributes.get(layer.name):
+        if isinstance(layer, Layer) or self.has_integer_sites:
+            if isinstance(layer, Layer):
+                attribute = self.slots[WEIGHTS, layer.name]
             what = f"the weights of {layer.name!r}"
             self.sites.setdefault(attribute, Site(attribute, bits, what, [layer.name]))
 

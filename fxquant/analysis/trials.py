@@ -16,7 +16,7 @@ from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.layers.weighted import Layer
 from fxquant.prepared import distributed
-from fxquant.prepared.parts import parts_of
+from fxquant.prepared.parts import Parts, parts_of
 from fxquant.prepared.store import Store
 from fxquant.util import randomness, warning_filters
 from fxquant.util.copying import structural_copy
@@ -34,11 +34,15 @@ class Incomparable(Exception):
 
 
 class Trials:
-    """The reference is the float model. A converted model's has its integer weights."""
+    """The reference is the float model. A converted model's has its integer weights.
+
+    If nothing has ever judged those, each is moved within its step, to where float may have been.
+    """
 
     def __init__(self, root: nn.Module, calls: Sequence[Call]) -> None:
         self.root, self.calls = root, calls
-        self.store = parts_of(root, "calibrate").store
+        self.store = (parts := parts_of(root, "calibrate")).store
+        self.guesses_weights = self.store.is_converted and _has_never_run(parts)
         self.choices: list[choices.Choices] = []
         self.reference: list[list[Tensor]] = []
         self.uses_last_layer = False
@@ -83,6 +87,8 @@ class Trials:
                 model = _sandbox(self.root)
                 store = parts_of(model, "calibrate").store
                 _round_only(store, rounding)
+                if self.guesses_weights and rounding is not None:
+                    _unround_weights(store, rounding)
                 if watch is not None or self.uses_last_layer:
                     _attach(store, see)
                 for call, mode in zip(self.calls, modes, strict=True):
@@ -141,6 +147,19 @@ def _round_only(store: Store, rounding: Collection[str] | None) -> None:
     for attribute, module in child_table(store).items():
         if isinstance(module, _ROUNDERS):
             module.is_rounding = rounding is None or attribute in rounding
+
+
+def _has_never_run(converted: Parts) -> bool:
+    """A config of weights alone can be converted without calibration or training."""
+    state: Any = converted.recipe.get("state", {})
+    return "usage.values" in state and not state["usage.values"].any()
+
+
+def _unround_weights(store: Store, rounding: Collection[str]) -> None:
+    for index, (attribute, layer) in enumerate(child_table(store).items()):
+        if isinstance(layer, IntegerLayer) and attribute not in rounding:
+            shifts = torch.rand(layer.codes.shape, generator=torch.Generator().manual_seed(index))
+            layer.codes = layer.codes + (shifts - 0.5) * (2 if layer.format.bits == 1 else 1)
 
 
 def _attach(store: Store, watch: Watch) -> None:

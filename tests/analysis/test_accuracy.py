@@ -117,6 +117,15 @@ def test_a_low_bit_model_is_sent_to_refine_and_training(config):
         fxquant.calibrate(fxquant.auto_prepare(model, None, "reference", config), [X])
 
 
+def test_weights_that_no_data_has_judged_are_judged_on_the_example():
+    config = fxquant.Config(activation_bits=None)
+    check_example(fxquant.auto_prepare(mlp(), config=config), X)
+    message = told(check_example, fxquant.auto_prepare(ruinous(), config=config), X)
+    assert "the weights of '2'" in message
+    prepared = fxquant.auto_prepare(mlp(), None, "reference", fxquant.Config(2, None))
+    assert "refine" in told(check_example, prepared, X)
+
+
 def test_an_example_of_another_scale_is_noticed():
     check_example(prepared := calibrated(mlp(), [X]), X)
     check_example(prepared, X * 0)
@@ -158,7 +167,7 @@ def test_a_healthy_detector_may_order_its_boxes_otherwise(monkeypatch):
     model, x = Net(detect, body=mlp(16)), torch.randn(1024, 16)
     check_example(prepared := calibrated(model, [x]), x)
     monkeypatch.setattr(Replay, "choose", lambda self, site, operand, choice: choice)
-    assert "noise" in told(check_example, prepared, x)
+    assert "ruins" in told(check_example, prepared, x)
 
 
 def test_the_users_forward_runs_again_only_if_it_goes_past_the_root():
@@ -220,5 +229,5 @@ def test_a_warning_made_an_error_leaves_the_model_calibrated():
 
 
 def test_outputs_that_are_not_finite_are_ruined():
-    assert worst_fidelity([[X]], [[X * torch.nan]]).is_ruined
+    assert worst_fidelity([[X]], [[X * torch.nan]]).is_ruined()
     assert worst_fidelity([[X]], [[X + 0.1 * X.flip(0)]]).decibels == pytest.approx(20, abs=1)
