@@ -5,6 +5,7 @@ from torch import fx, nn
 from fxquant.ir.facts import facts
 from fxquant.normalize.aliasing import make_out_of_place, mark_aliases
 from fxquant.normalize.constants import mark_constants
+from fxquant.normalize.dtypes import mark_weight_dtypes
 from fxquant.normalize.spellings import describe
 
 
@@ -15,3 +16,4 @@ def normalize(graph: fx.Graph, module: nn.Module) -> None:
     make_out_of_place(graph, module)
     mark_aliases(graph)
     mark_constants(graph, module)
+    mark_weight_dtypes(graph, module)

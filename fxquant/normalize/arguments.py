@@ -7,6 +7,7 @@ from torch import fx
 from torch.fx.operator_schemas import normalize_function
 
 from fxquant.ir.facts import op_of
+from fxquant.normalize.custom import is_custom
 from fxquant.normalize.spellings import has_named_options
 from fxquant.util.torch_private import STACK_LEVEL
 
@@ -17,6 +18,8 @@ _PER_AXIS = ("kernel_size", "stride", "padding", "dilation", "output_size", "siz
 def named_arguments(node: fx.Node) -> dict[str, Any] | None:
     """Those that are None or False are left out. None if torch's signatures do not tell."""
     op = op_of(node)
+    if is_custom(node.target):
+        return None
     if has_named_options(op.kind):
         arguments = {"inputs": op.inputs, **op.options}
     elif (bound := _bound(node)) is not None:
@@ -36,6 +39,8 @@ def named_arguments(node: fx.Node) -> dict[str, Any] | None:
 
 
 def _bound(node: fx.Node) -> dict[str, Any] | None:
+    if node.target == "where":  # the method has other arguments than the function
+        return None
     function = getattr(torch, node.target, None) if isinstance(node.target, str) else node.target
     home = getattr(function, "__module__", None) or ""
     if node.op == "call_module" or not callable(function) or not home.startswith("torch"):

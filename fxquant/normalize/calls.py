@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from fxquant.ir.op import CONVOLUTIONS, WEIGHTED
+from fxquant.normalize.custom import stock_name
 from fxquant.normalize.spellings import bind_options
 
 _PRODUCTS = ("matmul", "__matmul__", "mm", "bmm")
@@ -26,7 +27,7 @@ class WeightedCall:
 def weighted_call(
     func: object, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> WeightedCall | None:
-    name = getattr(func, "__name__", "")
+    name = stock_name(func)
     if name in WEIGHTED:
         options = bind_options(name, args[1:], kwargs)
         x = args[0] if args else options.pop("input")
@@ -43,7 +44,7 @@ def weighted_call(
 
 def count_macs(func: object, args: tuple[Any, ...], kwargs: dict[str, Any], result: object) -> int:
     """The multiply-accumulates of a call, for the ops in which nearly all of them are."""
-    name = getattr(func, "__name__", "")
+    name = stock_name(func)
     if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
         weights = next(arg for arg in args[2:4] if isinstance(arg, list) and arg[0].dim() == 2)
         return math.prod(args[0].shape[:-1]) * sum(w.numel() for w in weights if w.dim() == 2)

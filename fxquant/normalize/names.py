@@ -7,6 +7,7 @@ from torch import fx, nn
 from fxquant.ir.facts import facts, is_constant, op_of
 from fxquant.ir.op import WEIGHTED
 from fxquant.normalize.constants import fetch, shape_of_constant, weight_source
+from fxquant.normalize.custom import given_name
 from fxquant.stored import Stored
 from fxquant.trace import leaves
 from fxquant.trace.attributes import join
@@ -68,7 +69,7 @@ def _stem(node: fx.Node, module: nn.Module, path: str) -> tuple[str, str]:
             return layer_name(weight_path), weight_path.rpartition(".")[0]
     if node.op.startswith("call_") and layer and _is_one_op(fetch(module, owner), op.kind):
         return layer, layer
-    return join(layer, str(node.target) if node.op == "placeholder" else op.kind), layer
+    return join(layer, str(node.target) if node.op == "placeholder" else given_name(op.kind)), layer
 
 
 def _is_one_op(module: nn.Module, kind: str) -> bool:

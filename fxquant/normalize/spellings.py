@@ -8,12 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
-from fxquant.ir.facts import facts
-from fxquant.ir.op import CONVOLUTIONS, Op
+from fxquant.ir.facts import facts, is_metadata
+from fxquant.ir.op import CONVOLUTIONS, MOVEMENT, Op
 from fxquant.ir.op_names import KIND_BY_NAME
 from fxquant.ir.value_type import ValueType
+from fxquant.normalize.custom import custom_kind, is_custom, may_write, stock_name
 from fxquant.trace import leaves, primitives
 from fxquant.util.torch_private import (
+    OPERATOR_TYPES,
     STACK_LEVEL,
 )
 
@@ -50,6 +52,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
 _DATA_KEYWORDS = ("input", "tensors", "other", "mat1", "mat2")
 _IGNORED_KEYWORDS = ("inplace", STACK_LEVEL)
 _PURE_METHODS = {"relu_", "sigmoid_", "tanh_", "clamp_", "clamp_min_", "clamp_max_", "clip_"}
+_SAME_OP = {
+    "view": "reshape",
+    "view_as": "reshape_as",
+    "moveaxis": "movedim",
+    **dict.fromkeys(("mT", "swapaxes", "swapdims"), "transpose"),
+}
 _LAYER_KINDS = {
     r"(Sync)?BatchNorm(\dd)?": "batch_norm",
     r"ReLU6|Hardtanh": "clamp",
@@ -70,8 +78,10 @@ def describe(node: fx.Node, module: nn.Module) -> Op:
         return _describe_layer(node, module.get_submodule(str(node.target)))
     if isinstance(node.target, primitives.Whole) or node.target is primitives.call:
         opaque = facts(node).value_type is not ValueType.TENSOR
-        return Op(node.target.__name__, tuple(node.all_input_nodes), opaque=opaque)
+        return Op(custom_kind(node.target.__name__), tuple(node.all_input_nodes), opaque=opaque)
     name, args = _spelling(node)
+    if is_custom(node.target) or (isinstance(node.target, OPERATOR_TYPES) and "." in name):
+        return _describe_unknown(node)
     inplace = (
         node.target in (primitives.inplace, operator.setitem)
         or (name.endswith("_") and name not in ("and_", "or_"))
@@ -104,17 +114,34 @@ def _spelling(node: fx.Node) -> tuple[str, tuple[Any, ...]]:
         return str(node.args[0]), node.args[1:]
     if node.target is getattr:
         return str(node.args[1]), node.args[:1]
-    name = node.target if isinstance(node.target, str) else node.target.__name__
-    if node.target is torch.batch_norm:  # not F.batch_norm's order of arguments
-        name = "native_batch_norm"
-    return name, node.args
+    if node.target == "where" and len(node.args) > 1:  # torch.where has the condition first
+        return "where", (node.args[1], node.args[0], *node.args[2:])
+    return node.target if isinstance(node.target, str) else stock_name(node.target), node.args
+
+
+def exact_name(node: fx.Node) -> str | None:
+    """Which op it is, where its kind covers several, as it does ``split`` and ``chunk``."""
+    kind = facts(node).op.kind
+    if not (kind in MOVEMENT or kind == "cast" or kind.endswith("_pool")) or is_metadata(node):
+        return None
+    name = _spelling(node)[0].rstrip("_")
+    return _SAME_OP.get(name, name)
+
+
+def _describe_unknown(node: fx.Node) -> Op:
+    """A custom op, or one overload of ATen's. A pattern matches it only by calling the same."""
+    function: Any = node.target
+    kind = custom_kind(function.__name__)
+    if may_write(function):
+        return Op(kind, tuple(node.all_input_nodes), opaque=True)
+    return Op(kind, node.args, {**node.kwargs, "operator": str(function)})
 
 
 def _describe_layer(node: fx.Node, layer: nn.Module) -> Op:
-    inputs = tuple(node.all_input_nodes)
+    inputs, kind = tuple(node.all_input_nodes), custom_kind(type(layer).__name__)
     if facts(node).value_type is not ValueType.TENSOR:
-        return Op(type(layer).__name__, inputs, opaque=True)
-    return Op("batch_norm" if leaves.is_batch_norm(layer) else type(layer).__name__, inputs)
+        return Op(kind, inputs, opaque=True)
+    return Op("batch_norm" if leaves.is_batch_norm(layer) else kind, inputs)
 
 
 def _canonical(op: Op, name: str, node: fx.Node) -> Op:
@@ -198,7 +225,9 @@ def out_of_place(node: fx.Node) -> bool:
     name, args = _spelling(node)
     if node.kwargs.get("inplace") is True:
         node.update_kwarg("inplace", False)
-    elif name.strip("i_") in ("add", "mul", "div", "truediv") and not node.kwargs:
+    elif (
+        name.strip("i_") in ("add", "mul", "div", "truediv") and len(args) == 2 and not node.kwargs
+    ):
         node.op, node.target = "call_function", primitives.keeping_dtype
         node.args = (name.strip("i_").replace("truediv", "div"), *args)
     elif node.op == "call_method" and name in _PURE_METHODS:
