@@ -4,12 +4,14 @@ Torch's own function slices its packed weight and multiplies out of sight. The p
 are those of ``F.multi_head_attention_forward``.
 """
 
+import inspect
 import math
+import traceback
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def multi_head_attention(
@@ -40,6 +42,17 @@ def multi_head_attention(
     average_attn_weights: bool = True,
     is_causal: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
+    if is_causal and attn_mask is None and not _float_layer_is_fused(query, key, value):
+        F.multi_head_attention_forward(  # raises torch's own error
+            *(query, key, value, embed_dim_to_check, num_heads, in_proj_weight, in_proj_bias),
+            *(bias_k, bias_v, add_zero_attn, dropout_p, out_proj_weight, out_proj_bias),
+            is_causal=True,
+        )
+    # Where it can, torch takes the hint at its word and leaves the mask unread.
+    is_causal = (
+        is_causal and attn_mask is not None and key_padding_mask is None and not need_weights
+    )
+    attn_mask = None if is_causal else attn_mask
     width, sources = query.shape[-1], (query, key, value)
     if use_separate_proj_weight:
         biases = (None,) * 3 if in_proj_bias is None else in_proj_bias.chunk(3)
@@ -74,11 +87,30 @@ def multi_head_attention(
         mixed = attention @ v
         attention = attention.mean(1) if average_attn_weights else attention
     else:
-        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout_p)
+        mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal)
     output = project(mixed.permute(2, 0, 1, 3).flatten(2), out_proj_weight, out_proj_bias)
     if is_batched:
         return output, attention
     return output.squeeze(1), None if attention is None else attention.squeeze(0)
+
+
+def _float_layer_is_fused(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the calling layer, in float, would use torch's fused kernel, which ignores hints."""
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    caller = next((f for f in frames if f.f_code is nn.MultiheadAttention.forward.__code__), None)
+    if caller is None or not (query is key is value and query.dim() == 3):
+        return False
+    layer = caller.f_locals["self"]
+    needs_gradients = any(tensor.requires_grad for tensor in (query, *layer.parameters()))
+    return (
+        torch.backends.mha.get_fastpath_enabled()
+        and layer.batch_first
+        and layer.num_heads % 2 == 0
+        and layer.in_proj_bias is not None
+        and layer.bias_k is None
+        and not (layer.training or layer.add_zero_attn or torch.is_autocast_enabled())
+        and not (needs_gradients and torch.is_grad_enabled())
+    )
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
