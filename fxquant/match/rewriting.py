@@ -15,6 +15,7 @@ from fxquant.match.matcher import Match, captured_layer, find
 from fxquant.match.patterns import Rewrite
 from fxquant.match.registry import Library
 from fxquant.normalize import normalize
+from fxquant.normalize.spellings import exact_name
 from fxquant.spec.rules import Rules
 
 _MAX_ROUNDS = 20
@@ -58,11 +59,25 @@ def _obstacle(match: Match, module: nn.Module) -> Reason | None:
     # A replacement is only known to hold for float tensors.
     if any(op_of(node).kind in NOT_FLOAT for node in inputs):
         return Reason.of(ReasonCode.INPUT_NOT_FLOAT)
+    if _has_namesakes(match):
+        return Reason.of(ReasonCode.CONDITION_FAILS, pattern=match.pattern.name)
     for parameter in match.pattern.parameters:
         node = match.captured[parameter.name] if parameter.role == "layer" else None
         if node is not None and not isinstance(captured_layer(node, parameter, module), nn.Module):
             return Reason.of(ReasonCode.NEEDS_MODULE, name=parameter.name)
     return None
+
+
+def _has_namesakes(match: Match) -> bool:
+    """Whether an op has the pattern's kind and arguments, but means something else by them."""
+    pattern = match.pattern
+    layers = {p: match.captured[p.name] for p in pattern.parameters if p.role == "layer"}
+    found = [name for n in match.nodes if n not in layers.values() and (name := exact_name(n))]
+    if not found or pattern.function is None:  # a stored pattern cannot tell
+        return bool(found)
+    absent = tuple(parameter for parameter, node in layers.items() if node is None)
+    written = template.trace_function(pattern.function, pattern.parameters, absent).nodes
+    return found != [name for node in written if (name := exact_name(node))]
 
 
 def _replace(
