@@ -1,6 +1,5 @@
 """``check_pattern``: a one-line test for a pattern of one's own."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from fxquant.match.patterns import Pattern
 from fxquant.preparation.prepare import auto_prepare
 from fxquant.report import inspect
 from fxquant.spec.targets import Target
+from fxquant.util import warning_filters
 from fxquant.util.values import Arguments, tensors_in
 
 
@@ -44,8 +44,7 @@ def check_pattern(
         >>> model, silu = nn.Sequential(nn.Linear(4, 2), nn.SiLU()), fxquant.rule(nn.SiLU, "float")
         >>> fxquant.check_pattern(silu, model, torch.randn(8, 4), matches=1)
     """
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", PatternWarning)
+    with warning_filters.ignored(PatternWarning):
         prepared = auto_prepare(model, example_inputs, target, patterns=[pattern], copy=True)
     report = inspect(prepared)
     found = report.summary["fusions"].get(pattern.name, 0)
@@ -64,7 +63,8 @@ def check_pattern(
     with torch.no_grad():
         outputs = [tensors_in(example.feed(m)) for m in (prepared.eval(), convert(prepared))]
     for simulated, converted in zip(*outputs, strict=True):
-        if (simulated - converted).float().norm() > 0.02 * simulated.float().norm():
+        simulated, converted = simulated.to(torch.complex64), converted.to(torch.complex64)
+        if (simulated - converted).norm() > 0.02 * simulated.norm():
             raise PatternError(
                 f"With the pattern {pattern.name} ({pattern.source}), the converted model differs "
                 "from the simulated one. Does the pattern hold state or draw random numbers?"

@@ -8,6 +8,7 @@ from torch import nn
 
 from fxquant.analysis.blame import culprits
 from fxquant.analysis.fidelity import Fidelity
+from fxquant.analysis.passthrough import PassthroughWatch, has_passthrough_rules
 from fxquant.analysis.sites import Census, Site
 from fxquant.analysis.trials import Call, Incomparable, Trials
 from fxquant.errors import AccuracyWarning, warn
@@ -25,10 +26,12 @@ def warn_if_ruined(converted: nn.Module, example: Arguments) -> None:
     """Warn if rounding ruins the outputs on the example, or it lies far outside the ranges.
 
     The float weights are gone, so the reference has the integer weights and float activations.
-    ``calibrate`` has judged the weights.
+    ``calibrate`` has judged the weights. A false passthrough rule raises ``PatternError``.
     """
+    root = parts_of(converted, "export").root
+    check_passthrough_rules(root, [example.feed])
     with _saying_if_incomparable("on the example"):
-        trials = Trials(parts_of(converted, "export").root, [example.feed])
+        trials = Trials(root, [example.feed])
         fidelity = trials.fidelity(watch=(census := Census(trials.store, trials.guesses_weights)))
         far = [site for site in census.sites.values() if site.far_share > _FAR_SHARE]
         if far:
@@ -61,6 +64,14 @@ def warn_if_ruined_by_calibration(
         fidelity = trials.fidelity(watch=(census := Census(trials.store, trials.guesses_weights)))
         if fidelity.is_ruined():
             _warn_of_ruin("the calibration data", fidelity, census, quick or (trials, fidelity), 0)
+
+
+def check_passthrough_rules(root: nn.Module, calls: Sequence[Call]) -> None:
+    if has_passthrough_rules(parts_of(root, "calibrate")):
+        watch = PassthroughWatch()
+        with _saying_if_incomparable("to test its passthrough rules"):
+            Trials(root, calls).fidelity(watch=watch)
+        watch.raise_if_wrong()
 
 
 def warn_unchecked(where: str, reason: str) -> None:

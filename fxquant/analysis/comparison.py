@@ -100,9 +100,9 @@ class _Ratio:
         self.signal = self.noise = 0.0
 
     def add(self, exact: Tensor, rounded: Tensor) -> None:
-        if exact.shape == rounded.shape and exact.is_floating_point():
-            self.signal += exact.float().square().sum().item()
-            self.noise += (exact - rounded).float().square().sum().item()
+        if exact.shape == rounded.shape and (exact.is_floating_point() or exact.is_complex()):
+            self.signal += exact.abs().float().square().sum().item()
+            self.noise += (exact - rounded).abs().float().square().sum().item()
 
     def decibels(self) -> float:
         if not self.noise:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fxquant.analysis import batches
 from fxquant.analysis.listening import evaluating, listening
+from fxquant.analysis.passthrough import has_passthrough_rules
 from fxquant.calibration import smoothing, weights
 from fxquant.calibration.histogram import Histogram
 from fxquant.calibration.sampling import Sample
@@ -58,6 +59,7 @@ def calibrate(
         CalibrationError: There is no batch, the model rejects one, or one leads to NaN. The model
             is then as it was.
         ModelError: The model is not a prepared one.
+        PatternError: The data shows a "passthrough" rule to be false. The model is then as it was.
 
     Example:
         >>> import torch, fxquant
@@ -72,14 +74,16 @@ def calibrate(
     if method not in _METHODS:
         raise CalibrationError(f"Unknown method {method!r}. {suggest(str(method), _METHODS)}")
     sample = Sample(parts.root, forward)
+    keeps_sample = check_accuracy or has_passthrough_rules(parts)
     with evaluating(parts.root):
         with undone_on_error(store):
             run = _Calibration(store, parts.regions.values(), method, tune_weights, balance)
             with listening(store.switches, False, run.see_layer, run.see_tensor):
                 for index, batch in batches.numbered(loader, "Calibrating", max_batches):
-                    with sample.watching(batch) if check_accuracy else contextlib.nullcontext():
+                    with sample.watching(batch) if keeps_sample else contextlib.nullcontext():
                         batches.feed(prepared, batch, forward, index)
             run.finish()
+            sample.check_rules()
         if check_accuracy:
             sample.check(run.values_seen)
 

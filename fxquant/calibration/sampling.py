@@ -61,6 +61,10 @@ class Sample:
         except Exception as error:  # noqa: BLE001 - a user's object; the check says so
             self.failure = f"its inputs cannot be copied ({first_line(error)})"
 
+    def check_rules(self) -> None:
+        if self.kept:
+            accuracy.check_passthrough_rules(self.root, self._calls(_typical_first(self.kept)[:1]))
+
     def check(self, values_seen: int) -> None:
         """``values_seen`` counts the activations of all batches."""
         if not self.kept:

@@ -85,9 +85,10 @@ class FixedQuantizer(State):
         clamp: Clamp | None = None,
         escapes: bool = False,
         channel_axis: int | None = None,
+        kept_by: str | None = None,
     ) -> Any:
         if not (isinstance(x, Tensor) and x.is_floating_point()):
-            return x
+            return clamped(x, clamp)
         if channel_axis is not None:
             x = smoothed(x, self.smoothing, channel_axis)
         if not self.is_rounding:
@@ -119,6 +120,11 @@ class IntegerLayer(State):
         quantizer = call.layer.quantizer
         self.name, self.layout, self.format = quantizer.name, call.layer.layout, quantizer.format
         self.dtype, self.is_folded = call.weight.dtype, call.norm is not None
+        if not self.dtype.is_floating_point:
+            raise ModelError(
+                f"{self.name} has had its weights changed to {self.dtype}, which is not rounded. "
+                "Prepare the model again."
+            )
         rows, bias, qparams, fit, factor, input_scale = call.fold()
         if not (rows.isfinite().all() and (bias is None or bias.isfinite().all())):
             raise ModelError(
@@ -169,6 +175,9 @@ class IntegerLayer(State):
                 f"{self.name} has a BatchNorm folded in, which needs inputs of {self.layout.rank} "
                 f"axes, but got {x.dim()}. Prepare the model with example inputs of this shape."
             )
+        if not (x.is_floating_point() or x.is_complex()):
+            # Torch then raises what it does for the float layer.
+            return compute(self.layout, x, self.weight(), None, options)
         if bias is None:
             bias = self.bias
         else:

@@ -60,7 +60,7 @@ class Gated(Stored, nn.Module):
     def forward(self, x: Tensor, gate: nn.Module) -> Tensor:
         if not isinstance(gate, Quantizer):  # converted
             return x * gate(GATES[self.kind](x))
-        if (quantizing := gate.switches.read()[0]) is False:
+        if (quantizing := gate.switches.read()[0]) is False or not x.is_floating_point():
             return getattr(F, self.kind)(x)
         return _RoundedGate.apply(x, self.kind, quantizing)
 

@@ -107,18 +107,23 @@ class Quantizer(State):
         clamp: Clamp | None = None,
         escapes: bool = False,
         channel_axis: int | None = None,
+        kept_by: str | None = None,
     ) -> Any:
         """Round ``x``, after the activation ``clamp``. ``escapes`` if the result may be written to.
 
         ``channel_axis`` is given if the layers after this one make up for smoothing.
+        ``kept_by`` names a layer whose rule says that its result, ``x``, has this scale already.
         """
         if not (isinstance(x, Tensor) and x.numel()):
             return clamped(x, clamp)
         switches = self.switches
         quantizing, observing = switches.read()
-        if switches.on_tensor is not None:
+        if x.is_complex():  # never rounded, but it shows that data has come this way
+            self.forward(x.detach().abs(), kept_by=kept_by)
+            return clamped(x, clamp)
+        if switches.on_tensor is not None and kept_by is None:
             switches.on_tensor(self, clamped(x, clamp), channel_axis)
-        if not self.training or self.format.fixed_range:
+        if not self.training or self.format.fixed_range or kept_by is not None:
             observing = False
         if quantizing is False and observing is False:
             return clamped(x, clamp)

@@ -26,6 +26,8 @@ Options = Mapping[str, Any]  # the user's stride, padding and so on
 def compute(
     layout: Layout, x: Tensor, weight: Tensor, bias: Tensor | None, options: Options
 ) -> Tensor:
+    if x.is_complex():  # the graph has looked through the user's own cast of a real weight
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     if layout.kind == "linear":
         return F.linear(x, weight.t() if layout.transposed else weight, bias)
     if layout.kind == "embedding":
@@ -153,13 +155,15 @@ class Layer(Stored, nn.Module):
         **options: Any,
     ) -> Tensor:
         """``outputs`` picks some of the rows. The other arguments are those of a ``LayerCall``."""
-        is_foreign = x.is_floating_point() and x.dtype != weight.dtype
+        is_foreign = x.dtype != weight.dtype and x.is_floating_point() and not weight.is_complex()
         if is_foreign and not torch.is_autocast_enabled(x.device.type):
             weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
         call = LayerCall(
             self, weight, bias, norm, input_quantizer, is_smoothed, equalizer, options, x
         )
-        if self.switches.on_layer is not None:
+        if not weight.is_floating_point():  # it was cast after preparation
+            return self.run(call, False, outputs)
+        if self.switches.on_layer is not None and not x.is_complex():
             self.switches.on_layer(call)
         return self.run(call, self.switches.read()[0], outputs)
 

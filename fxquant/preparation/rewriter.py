@@ -42,6 +42,8 @@ class _Rewriter:
             if quantizer.smoothing is not None:
                 self.channel_axes[name] = channels.axis
         self.folded = {layer.norm for layer in plan.layers.values()}
+        # The values that only a rule says are quantized, with the name of what it covers.
+        self.kept_by: dict[fx.Node, str] = {}
 
     def run(self, graph: fx.Graph) -> fx.Graph:
         idle = []
@@ -52,11 +54,13 @@ class _Rewriter:
                 for v in node.all_input_nodes
             }
             new = self._replacement(node, inputs)
+            self._note_rule(node)
             if node not in self.folded and node not in self.plan.absorbed:
                 quantized_inputs = tuple(
                     (new.all_input_nodes.index(inputs[value]), self.quantizers[edge.quantizer])
                     for value, edge in edges.items()
-                    if edge.action == "reuse" and value not in self.plan.outputs
+                    if edge.action == "reuse"
+                    and not (value in self.plan.outputs or value in self.kept_by)
                 )
                 set_call_facts(new, CallFacts(facts(node).name, _pure_kind(node), quantized_inputs))
                 if is_constant(node) or (
@@ -68,6 +72,15 @@ class _Rewriter:
             if not new.users and new.target is not primitives.require:
                 self.graph.erase_node(new)
         return self.graph
+
+    def _note_rule(self, node: fx.Node) -> None:
+        verdict = self.plan.verdicts.get(node)
+        if verdict is None or verdict.status != "passthrough":
+            return
+        if node.op == "call_module" or isinstance(node.target, primitives.Whole):
+            self.kept_by[node] = facts(node).name
+        elif isinstance(source := op_of(node).inputs[0], fx.Node) and source in self.kept_by:
+            self.kept_by[node] = self.kept_by[source]
 
     def _call(self, target: str, *args: Any, **kwargs: Any) -> fx.Node:
         name = target.removeprefix(f"{STORE}.")
@@ -81,15 +94,18 @@ class _Rewriter:
         return self.graph.create_node("get_attr", path or "forward.module")
 
     def _cross(self, value: fx.Node, edge: Edge) -> fx.Node:
-        if edge.action == "reuse":
+        if edge.action == "reuse" and value not in self.kept_by:
             return self.values[value]
         if (value, edge) not in self.crossings:
-            if edge.action == "quantize":
-                target = self.quantizers[edge.quantizer]
-            else:
+            options: dict[str, Any] = {}
+            if edge.action == "dequantize":
                 target = self._module("dequantize", "", ops.Dequantize)
-            axis = self.channel_axes.get(edge.quantizer) if edge.action == "quantize" else None
-            options = {} if axis is None else {"channel_axis": axis}
+            else:
+                target = self.quantizers[edge.quantizer]
+            if edge.action == "reuse":  # a runtime rounds here, whether the rule is true or not
+                options["kept_by"] = self.kept_by[value]
+            elif edge.action == "quantize" and edge.quantizer in self.channel_axes:
+                options["channel_axis"] = self.channel_axes[edge.quantizer]
             self.crossings[value, edge] = self._call(target, self.values[value], **options)
         return self.crossings[value, edge]
 
