@@ -82,10 +82,6 @@ def _finish(parts: Parts) -> None:
     for region in parts.regions.values():
         region.builder = None
         for variant in region.variants:  # folded BatchNorms and float weights are gone
-            guards = variant.guards
-            guards.children, guards.shapes = [], []
-            guards.attributes = [
-                (m, name, value) for m, name, value in guards.attributes if name != "bias"
-            ]
+            variant.guards.make_final()
     store.is_converted, parts.weights.by_id, parts.step.optimizer_watch = True, {}, None
     store.close(header.pack(header.describe(parts.target, parts.config, None)))

@@ -1,27 +1,26 @@
-"""The facts that a graph took for granted. They are checked before each call."""
+"""Everything outside the forward that a graph has read. It is checked before each call."""
 
-import enum
-import sys
-from argparse import Namespace
-from collections import deque
-from dataclasses import dataclass, field, is_dataclass
-from types import SimpleNamespace
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import starmap
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from fxquant.ir import reads
+from fxquant.ir.fingerprints import ABSENT, Fingerprint, fingerprint, is_immutable_class, is_plain
+from fxquant.ir.probes import Probes
+from fxquant.ir.reads import Read
 from fxquant.stored import Stored
-from fxquant.util import torch_private
+from fxquant.util import authors, torch_private
 from fxquant.util.copying import Owned
-from fxquant.util.torch_private import buffer_table, child_table, parameter_table
 
 Test = Literal["is None", "is true", "is instance"]
-PLAIN = (type(None), bool, int, float, str, enum.Enum, torch.dtype, torch.device)
-# What a snapshot holds in place of a value that a graph does not bake in.
-_ABSENT, _TENSOR, _MODULE, _OBJECT = "<absent>", "<tensor>", "<module>", "<object>"
-_NO_DATA = object()
-_LARGEST_SETTINGS = 128  # each is compared on each call
+_UNWATCHED: Fingerprint = ("unwatched", None, None)  # and so is whatever is read from it
+_CHANGED = object()
+_ANY = "any"  # in place of a fingerprint's detail
 
 
 @dataclass(frozen=True)
@@ -38,98 +37,55 @@ class Question:
         return bool(value) if self.test == "is true" else isinstance(value, self.classes)
 
 
-def snapshot(value: object, depth: int = 0) -> object:
-    """A comparable picture of what a trace can have learnt from an attribute."""
-    if isinstance(value, PLAIN):
-        return value
-    if isinstance(value, (Tensor, nn.Module)):  # torch 2.9 cannot compile a union of types
-        return _TENSOR if isinstance(value, Tensor) else _MODULE
-    if isinstance(value, (list, tuple, deque)):
-        return tuple([snapshot(item, depth) for item in value])
-    if isinstance(value, set):
-        return frozenset(value)
-    if isinstance(value, dict):
-        return {key: snapshot(item, depth) for key, item in value.items()}
-    if depth == 0 and not callable(value) and hasattr(value, "__dict__"):
-        return snapshot(vars(value), depth + 1)
-    return getattr(value, "__qualname__", _OBJECT)
+class _Verified(NamedTuple):
+    """What held when the reads were last made again, and found the same."""
+
+    module: nn.Module | None
+    are_unchanged: Callable[[], bool]
+    for_compiler: tuple[tuple[dict[Any, Any], Any, Any], ...]
 
 
-def holds_tensor(value: object, depth: int = 0) -> bool:
-    """Whether there is a tensor in what ``snapshot`` looks at."""
-    if isinstance(value, (*PLAIN, Tensor)):
-        return isinstance(value, Tensor)
-    if isinstance(value, (list, tuple, deque, dict)):
-        items = value.values() if isinstance(value, dict) else value
-        return any(holds_tensor(item, depth) for item in items)
-    is_record = depth == 0 and not callable(value) and hasattr(value, "__dict__")
-    return is_record and holds_tensor(vars(value), depth + 1)
+class _Shared:
+    """Holds what a structural copy of the model must not look into."""
+
+    def __init__(self, all_reads: Iterable[Read], late: Iterable[int]) -> None:
+        self.reads, self.late = tuple(all_reads), frozenset(late)
 
 
-def attribute_snapshot(module: nn.Module, name: str) -> object:
-    tables = module.__dict__, parameter_table(module), buffer_table(module), child_table(module)
-    for table in tables:
-        if name in table:
-            return snapshot(table[name])
-    return snapshot(getattr(type(module), name)) if is_class_data(module, name) else _ABSENT
-
-
-def is_class_data(module: nn.Module, name: str) -> bool:
-    """Such as a flag with its default in the class body, which an instance may override later."""
-    if name.startswith("__") or hasattr(nn.Module, name):
-        return False
-    return isinstance(getattr(type(module), name, _NO_DATA), (*PLAIN, list, tuple, dict, Tensor))
-
-
-def has_hooks(module: nn.Module) -> bool:
-    """Whether it has hooks that only a real call runs. Those that rebuild a weight become nodes."""
-    if torch_private.has_hooks_after_input(module):
-        return True
-    hooks = torch_private.forward_pre_hooks(module)
-    return bool(hooks) and not all(torch_private.rebuilt_by(hook) for hook in hooks.values())
-
-
-def is_setting(value: object) -> bool:
-    """Whether it is a plain value, or a small record of them, such as parsed arguments."""
-    if isinstance(value, SimpleNamespace | Namespace) or is_dataclass(type(value)):
-        value = getattr(value, "__dict__", None)
-    if type(value) is dict:
-        return len(value) <= _LARGEST_SETTINGS and any(isinstance(v, PLAIN) for v in value.values())
-    return isinstance(value, PLAIN)
-
-
-class GlobalSetting(Stored):
-    """A global variable that a trace has read."""
-
-    def __init__(self, scope: dict[str, Any], name: str) -> None:
-        self.scope, self.name, self.expected = scope, name, snapshot(scope[name])
-
-    def is_unchanged(self) -> bool:
-        value = self.scope.get(self.name, self.expected)
-        return value is self.expected or snapshot(value) == self.expected
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "GlobalSetting":
-        return self
-
-    def _to_data(self) -> dict[str, Any]:
-        return {"module": self.scope.get("__name__"), "name": self.name, "value": self.expected}
-
-    def _from_data(self, data: dict[str, Any]) -> None:
-        self.name, self.expected = data["name"], data["value"]
-        self.scope = getattr(sys.modules.get(data["module"]), "__dict__", {})
-
-
-@dataclass(eq=False)
 class Guards(Owned, Stored):
-    answers: dict[Question, bool] = field(default_factory=dict)
-    attributes: list[tuple[nn.Module, str, object]] = field(default_factory=list)
-    shapes: list[tuple[nn.Module, str, torch.Size]] = field(default_factory=list)
-    children: list[tuple[nn.Module, tuple[nn.Module | None, ...]]] = field(default_factory=list)
-    unhooked: list[nn.Module] = field(default_factory=list)
-    settings: list[GlobalSetting] = field(default_factory=list)
+    """Reads count from 1, since 0 is the module.
+
+    ``late`` are those that the trace used after it had called Python code, which it did not run.
+    """
+
+    def __init__(
+        self,
+        answers: dict[Question, bool],
+        module: nn.Module | None = None,
+        all_reads: Iterable[Read] = (),
+        late: Iterable[int] = (),
+    ) -> None:
+        self.answers, self.module = answers, module
+        self.is_final = False  # no other graph can be built in place of this one
+        self._shared = _Shared(all_reads, late)
+        self._verified: _Verified | None = None
+        self._last_miss = 0  # the read that differed when they were last made
+
+    @classmethod
+    def on_mode(cls, answers: dict[Question, bool], module: nn.Module, training: bool) -> "Guards":
+        return cls(answers, module, [Read(0, "own", "training", fingerprint(training))])
+
+    @property
+    def reads(self) -> tuple[Read, ...]:
+        return self._shared.reads
+
+    def modes(self) -> set[bool]:
+        """The values of ``training`` that were read."""
+        found = (r.expected for r in self.reads if r.kind == "own" and r.key == "training")
+        return {expected == fingerprint(True) for expected in found}
 
     def are_for_training(self) -> bool:
-        return any(name == "training" and value for _, name, value in self.attributes)
+        return True in self.modes()
 
     def fit_arguments(self, arguments: dict[str, Any]) -> bool:
         for question, answer in self.answers.items():
@@ -138,25 +94,143 @@ class Guards(Owned, Stored):
         return True
 
     def fit_model(self) -> bool:
-        for module, name, expected in self.attributes:
-            is_same = module.__dict__.get(name, _ABSENT) is expected is not _ABSENT
-            if not is_same and attribute_snapshot(module, name) != expected:
+        if not torch.compiler.is_dynamo_compiling():
+            return self._fit()
+        if not self._fit():
+            return False
+        # The compiler took that for a constant. This makes it guard on the same entries.
+        for table, key, value in self._verified.for_compiler:  # type: ignore[union-attr]
+            now = table.get(key)
+            if now is not value and (isinstance(value, nn.Module) or now != value):
                 return False
-        for module, children in self.children:
-            if tuple(child_table(module).values()) != children:
-                return False
-        for module, name, shape in self.shapes:
-            if getattr(module, name).shape != shape:
-                return False
-        for setting in self.settings:
-            if not setting.is_unchanged():
-                return False
-        return not any(map(has_hooks, self.unhooked))
+        return True
+
+    @torch_private.constant_for_compiler
+    def _fit(self) -> bool:
+        if self._last_miss and self._value_of(self._last_miss) is _CHANGED:
+            return False
+        verified = self._verified
+        if verified is not None and verified.module is self.module and verified.are_unchanged():
+            self._last_miss = 0
+            return True
+        self._last_miss = miss = next(self._changed(), 0)
+        return not miss
+
+    def _value_of(self, index: int) -> Any:
+        """Of one read, made again; or ``_CHANGED``. A graph for the other mode fails here."""
+        if not index:
+            return self.module
+        owner, kind, key, expected = self.reads[index - 1]
+        if (value := self._value_of(owner)) is _CHANGED:
+            return value
+        value = reads.fetch(value, kind, key)
+        if expected[0] == "same as":
+            return value if value is self._value_of(expected[1]) else _CHANGED
+        return value if _matches(reads.describe(value, kind, {}, index), expected) else _CHANGED
+
+    def changed_during_call(self) -> str | None:
+        """The name of something that Python code has changed before the graph relied on it."""
+        if not self._shared.late or torch.compiler.is_compiling():
+            return None
+        if self._verified is not None and self._verified.are_unchanged():
+            return None
+        return self._name_of(next((i for i in self._changed() if i in self._shared.late), None))
+
+    def first_change(self) -> str | None:
+        """The name of something that is not as it was read."""
+        return self._name_of(next(self._changed(keep=False), None))
+
+    def _name_of(self, index: int | None) -> str | None:
+        if index is None:
+            return None
+        while index:
+            index, kind, key, _ = self.reads[index - 1]
+            if kind == "hooks" or (isinstance(key, str) and not key.startswith("__")):
+                return "a layer's hooks" if kind == "hooks" else f"'{key}'"
+        return "the model"
+
+    def _changed(self, keep: bool = True) -> Iterator[int]:
+        """Make the reads again, and yield those that differ. If none does, ``keep`` the probes."""
+        values: list[Any] = [self.module]
+        probes, known, is_changed = Probes(), {id(self.module): 0}, False
+        for index, (owner, kind, key, expected) in enumerate(self.reads, 1):
+            if values[owner] is ABSENT or expected == _UNWATCHED:
+                values.append(ABSENT)
+                continue
+            if kind in ("shape", "identity"):  # so it must stay this very tensor
+                probes.others.append(_stays(values, self.reads[owner - 1], owner))
+            values.append(value := reads.fetch(values[owner], kind, key, probes))
+            found = reads.describe(value, kind, known, index)
+            if not _matches(found, expected):
+                values[-1], is_changed = ABSENT, True
+                yield index
+            elif found[0] == "function":
+                reads.fetch(value, "slot", "__code__", probes)
+            elif found[0] == "object" and not is_immutable_class(type(value)):
+                probes.types.append((value, type(value)))
+        if not is_changed and keep:
+            probes.types.append((self.module, type(self.module)))
+            self._verified = _Verified(self.module, probes.compiled(), _for_compiler(probes))
+
+    def make_final(self) -> None:
+        """Take the model as it is now for right: conversion has removed weights and layers."""
+        values: list[Any] = [self.module]
+        known, again = {id(self.module): 0}, []
+        for index, read in enumerate(self.reads, 1):
+            owner = values[read.owner]
+            is_watched = owner is not ABSENT and (read.kind != "shape" or isinstance(owner, Tensor))
+            value = reads.fetch(owner, read.kind, read.key) if is_watched else ABSENT
+            # Another release of torch has other code, and the graph cannot be built again.
+            if read.kind == "inherited" and authors.is_library_code(value):
+                is_watched, value = False, ABSENT
+            expected = reads.describe(value, read.kind, known, index) if is_watched else _UNWATCHED
+            # A closure in a deep copy still holds the first model's layer, which is equal.
+            if expected[0] == "same as" and isinstance(value, nn.Module):
+                expected = _UNWATCHED
+            values.append(ABSENT if _is_part_of_a_library(value) else value)
+            again.append(Read(*read[:3], expected))
+        self._shared, self._verified, self._last_miss = _Shared(again, self._shared.late), None, 0
+        self.is_final = True
 
     def _to_data(self) -> dict[str, Any]:
-        answers = [(q.parameter, q.test, q.classes, answer) for q, answer in self.answers.items()]
-        return vars(self) | {"answers": answers}
+        def stored(read: Read) -> tuple[Any, ...]:
+            is_loose = self.is_final and read.expected[2] is not None
+            return *read[:3], (*read.expected[:2], _ANY) if is_loose else read.expected
+
+        return {
+            "answers": [(q.parameter, q.test, q.classes, a) for q, a in self.answers.items()],
+            "module": self.module,
+            "reads": list(map(stored, self.reads)),
+            "late": sorted(self._shared.late),
+            "is_final": self.is_final,
+        }
 
     def _from_data(self, data: dict[str, Any]) -> None:
         answers = {Question(*question): answer for *question, answer in data["answers"]}
-        vars(self).update(data, answers=answers)
+        Guards.__init__(self, answers, data["module"], starmap(Read, data["reads"]), data["late"])
+        self.is_final = data["is_final"]
+
+
+def _is_part_of_a_library(value: object) -> bool:
+    is_torch = isinstance(value, ModuleType) and value.__name__.partition(".")[0] == "torch"
+    return is_torch or authors.is_library_code(value)
+
+
+def _matches(found: Fingerprint, expected: Fingerprint) -> bool:
+    return found == expected or (*found[:2], _ANY) == expected
+
+
+def _stays(values: list[Any], read: Read, index: int) -> Callable[[], bool]:
+    owner, value = values[read.owner], values[index]
+    return lambda: reads.fetch(owner, read.kind, read.key) is value
+
+
+def _for_compiler(probes: Probes) -> tuple[tuple[dict[Any, Any], Any, Any], ...]:
+    entries = [(table, key, dict.get(table, key)) for table, key in probes.empty.values()]
+    entries += [(t, k, None if v is ABSENT else v) for t, k, v in probes.entries.values()]
+    return tuple(
+        entry
+        for entry in entries
+        if type(entry[0]) is dict
+        and (is_plain(entry[2]) or isinstance(entry[2], nn.Module) or "hooks" in str(entry[1]))
+    )

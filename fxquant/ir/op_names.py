@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from fxquant.ir.op import FRESH, MOVEMENT
 from fxquant.util.torch_private import ASSERT
 
+_CHECKS = ("require", "require_length", "notify", ASSERT)
 _SYNONYMS = {
     "add": ["iadd"],
     "mul": ["multiply", "imul"],
@@ -29,7 +30,7 @@ _SYNONYMS = {
     "identity": ["contiguous", "detach"],
     "dropout": ["dropout1d", "dropout2d", "dropout3d"],
     "cast": ["to", "type_as", "float", "half", "bfloat16", "double"],
-    "metadata": ["dtype", "device", "is_cuda", "require", ASSERT, "is_floating_point"],
+    "metadata": ["dtype", "device", "is_cuda", "is_floating_point", *_CHECKS],
     "interpolate": ["upsample"],
 }
 KIND_BY_NAME = {spelling: kind for kind, spellings in _SYNONYMS.items() for spelling in spellings}

@@ -143,7 +143,7 @@ def _store(store: Any, old: Fields) -> None:
 
 _BY_HAND: dict[str | None, Callable[[Any, Fields], None]] = {
     "switches": _switches,
-    "guards": lambda guards, old: vars(guards).update(old),
+    "version 1 guards": lambda guards, old: guards.fill(old),
     "store": _store,
     "region": lambda region, old: models.wait_for_the_rest(region, old, old["store"]),
 }

@@ -10,8 +10,8 @@ from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from fxquant.ir.facts import facts, is_constant, op_of
-from fxquant.ir.guards import has_hooks
 from fxquant.ir.op import WEIGHTED, Op
+from fxquant.ir.reads import has_hooks
 from fxquant.trace import bytecode, primitives
 from fxquant.trace.attributes import join
 
@@ -54,7 +54,7 @@ def _is_constant(node: fx.Node, module: nn.Module) -> bool:
         )
     if node.op == "call_module":
         return isinstance(fetch(module, str(node.target)), ParametrizationList)
-    if node.target is primitives.assign or _RANDOM.search(op.kind):
+    if node.target in (primitives.assign, primitives.notify) or _RANDOM.search(op.kind):
         return False
     return all(map(is_constant, node.all_input_nodes))
 

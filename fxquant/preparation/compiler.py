@@ -165,7 +165,7 @@ class Compiler(Owned, Stored):
         )
         if isinstance(result, Trace):
             return self._add(region, twin, result), result.graph
-        guards = Guards(answers, [(region.module, "training", twin.training)])
+        guards = Guards.on_mode(answers, region.module, twin.training)
         region.variants.append(Variant(guards, refusal=result))
         return region.variants[-1], None
 
@@ -223,7 +223,7 @@ class Compiler(Owned, Stored):
 
 
 def _same_guards(first: Guards, second: Guards) -> bool:
-    return (first.answers, first.attributes) == (second.answers, second.attributes)
+    return (first.answers, first.reads) == (second.answers, second.reads)
 
 
 def _alternatives(answers: dict[Question, bool], settled: int) -> list[dict[Question, bool]]:

@@ -25,4 +25,4 @@ def overrides_train(module: nn.Module) -> bool:
 
 
 def reads_mode(traced: Trace) -> bool:
-    return any(name == "training" for _, name, _ in traced.guards.attributes)
+    return bool(traced.guards.modes())

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from fxquant.errors import FallbackWarning
+from fxquant.errors import FallbackWarning, ModelError
 from fxquant.ir.guards import Guards
-from fxquant.ir.reasons import Refusal
+from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.rows import Row
 from fxquant.plan.records import Decisions, Operation
 from fxquant.prepared.interception import Interception, run_unintercepted
@@ -20,11 +20,11 @@ from fxquant.prepared.training_step import TrainingStep
 from fxquant.prepared.usage import Run
 from fxquant.prepared.weights import Weight
 from fxquant.stored import Stored
+from fxquant.trace.primitives import CheckFailed
 from fxquant.trace.signature import Signature
-from fxquant.util.copying import Attachment, Owned
-from fxquant.util.torch_private import (
-    child_table,
-)
+from fxquant.util.copying import Attachment, Owned, structural_copy
+from fxquant.util.exceptions import also_a
+from fxquant.util.torch_private import buffer_table, child_table
 
 
 @dataclass(eq=False)
@@ -67,7 +67,7 @@ class Region(Attachment, Stored):
         self.own_forward = vars(module).get("forward")  # if the user has patched the instance
         self.variants: list[Variant] = []
         self.refusal: Refusal | None = None  # why it is always Python
-        self._signature: Signature | None = None
+        self._signature: tuple[object, Signature] | None = None  # with the forward that has it
         self._weights: list[Weight] | None = None
 
     def _to_data(self) -> dict[str, Any]:
@@ -90,8 +90,10 @@ class Region(Attachment, Stored):
 
     @property
     def signature(self) -> Signature:
-        self._signature = self._signature or Signature(self.detached())
-        return self._signature
+        forward = self.own_forward or type(self.module).forward
+        if self._signature is None or self._signature[0] is not forward:
+            self._signature = forward, Signature(self.detached())
+        return self._signature[1]
 
     @property
     def weights(self) -> list[Weight]:
@@ -128,13 +130,46 @@ class Region(Attachment, Stored):
             # An empty batch, such as a detector's when it finds nothing, shows a quantizer nothing.
             if is_noted and not any(isinstance(v, Tensor) and not v.numel() for v in values[:1]):
                 store.usage.note_run(self.index, Run.AS_GRAPH)
-            return run_unintercepted(variant.program.run, self.module, *values)
-        if not is_active:
-            return self.detached()(*args, **kwargs)
+            try:
+                output = run_unintercepted(variant.program.run, self.module, *values)
+            except CheckFailed as failure:
+                raise self._models_own(failure, args, kwargs) from None
+            if (name := variant.guards.changed_during_call()) is not None:
+                self._give_up(name)
+            return output
         if is_noted:
             store.usage.note_run(self.index, Run.AS_PYTHON)
+        return self._run_python(args, kwargs)
+
+    def _run_python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.interception.store.is_active:
+            return self.detached()(*args, **kwargs)
         with self.interception.active(self.weights):
             return self.detached()(*args, **kwargs)
+
+    def _models_own(
+        self, failure: CheckFailed, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Exception:
+        """What the forward itself raises. It runs on a copy, so no buffer is updated twice."""
+        twin = structural_copy(self)
+        for module in (*twin.module.modules(), *twin.interception.store.modules()):
+            buffers = buffer_table(module)
+            buffers.update({name: b.clone() for name, b in buffers.items() if b is not None})
+        try:
+            twin._run_python(args, kwargs)
+        except Exception as error:  # noqa: BLE001 - the caller raises it
+            return also_a(error, ModelError)
+        return ModelError(*failure.args)
+
+    def _give_up(self, name: str) -> None:
+        """No reading of the Python code foresaw this write, so the graph used an older value."""
+        self.refusal = Refusal.of(RefusalCode.CHANGED_DURING_CALL, name=name)
+        warnings.warn(
+            f"The forward of {self.path or 'the model'} {self.refusal.reason}. This call used the "
+            "earlier value, so repeat it. From now on the forward stays Python.",
+            FallbackWarning,
+            stacklevel=2,
+        )
 
     def _variant_for(self, arguments: dict[str, Any]) -> Variant | None:
         for variant in self.variants:
@@ -142,7 +177,16 @@ class Region(Attachment, Stored):
                 return variant
         if self.builder is not None:
             return self.builder.build_for_call(self, arguments)
-        if not child_table(self.module):
+        fitting = (v for v in self.variants if v.program and v.guards.fit_arguments(arguments))
+        if (outdated := next(fitting, None)) is not None:
+            warnings.warn(
+                f"The forward of {self.path or 'the model'} runs as Python, with float "
+                f"activations: {outdated.guards.first_change()} has changed since conversion. "
+                "Change it back, or convert again.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+        elif not child_table(self.module):
             warnings.warn(
                 f"{self.path or 'The model'} runs with float activations: it was not calibrated "
                 "for this kind of call. Include such calls in calibration, and convert again.",

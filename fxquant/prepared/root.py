@@ -141,7 +141,7 @@ class SequentialRoot(Root):
         )
 
     def __len__(self) -> int:
-        return len(child_table(self)) - 1
+        return sum(name != STORE for name in child_table(self))
 
     def __iter__(self) -> Iterator[nn.Module]:
         return (layer for name, layer in child_table(self).items() if name != STORE)

@@ -1,121 +1,335 @@
-"""What a forward sees when it reads or writes its module's attributes while being traced."""
+"""The machine's layer for variables and attributes: Python's own rules, one guarded read a step."""
 
-from collections import deque
-from typing import Any
+import builtins
+import functools
+import importlib.util
+import logging
+import math
+from collections import namedtuple
+from collections.abc import Callable
+from types import (
+    CellType,
+    ClassMethodDescriptorType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    WrapperDescriptorType,
+)
+from typing import Any, NamedTuple
 
+import numpy
 from torch import Tensor, nn
 
-from fxquant.ir.facts import facts
-from fxquant.ir.guards import attribute_snapshot, holds_tensor, snapshot
+from fxquant.ir import reads
+from fxquant.ir.fingerprints import ABSENT, is_immutable_class, is_plain
+from fxquant.ir.guards import Question
 from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
-from fxquant.trace import bytecode, primitives
-from fxquant.trace.proxy import Traced, type_of
-from fxquant.trace.recorder import Recorder
+from fxquant.trace import primitives
+from fxquant.trace.bytecode import MUTABLE, Writes
+from fxquant.trace.proxy import RunTimeText, Traced
+from fxquant.trace.type_inference import ATTRIBUTE_TYPES
+from fxquant.trace.values import Values, join
 from fxquant.util import torch_private
-from fxquant.util.torch_private import buffer_table, forward_pre_hooks, parameter_table
 
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"} | {"forward", "__dict__"}
-_MUTABLE = (list, dict, set, deque)
+# Torch's exporter replaces some of these while it runs, so a guard on them would fail there.
+_BUILTINS = {name: value for name, value in vars(builtins).items() if callable(value)}
+_MATH = dict(vars(math))
+_SLOTS = (GetSetDescriptorType, MemberDescriptorType, type(namedtuple("Pair", "a").a))  # type: ignore[attr-defined]
+_CONTAINER_METHODS = {"values", "index", "sort"}  # that tensors have too
+_SIZES = ("shape", "ndim", "size", "dim", "numel")
+_LOGGING = {"debug", "info", "warning", "warn", "error", "critical", "exception", "log"}
+_USUAL_LOOKUPS = {"builtins", "collections", "functools", "itertools", "types", "numpy", "re"}
+_MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"__dict__"}
 
 
-def join(path: str, name: str) -> str:
-    return f"{path}.{name}" if path and name else path or name
+class Super(NamedTuple):
+    start_after: type
+    instance: Any
 
 
-class Attributes:
-    """Tensors become ``get_attr`` nodes. Other values are used as they are, and guarded."""
+class Intrinsic(NamedTuple):
+    """A function of the machine's own, as a value that the forward may call."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self.read: dict[tuple[str, str], object] = {}  # snapshots, by module path and name
-        self._containers: dict[tuple[str, str], tuple[Any, list[int]]] = {}
-        self._assigned: dict[tuple[str, str], Traced] = {}
-        self._python_ran = False
-        self._python_may_assign: set[str] = set()
+    run: Callable[..., Any]
 
-    def note_python_call(self, module: nn.Module) -> None:
-        """Code that the trace did not run may have changed what is read from here on."""
-        self._python_ran = True
-        for inner in module.modules():
-            self._python_may_assign |= bytecode.assigned_attributes(inner)
 
-    def get(self, module: nn.Module, path: str, name: str, value: Any) -> Any:
-        """Called with each value found in the module's own tables, or in its class's body."""
-        key = (path, name)
-        if name in _MODULE_INTERNALS or isinstance(value, nn.Module):
-            return value
-        if key in self._assigned:
-            return self._assigned[key]
-        if isinstance(value, Tensor):
-            return self._tensor(module, path, name, value)
-        if self._python_ran and self._may_have_changed(module, name, value):
-            self._recorder.refuse(RefusalCode.READS_CHANGED, name=name)
-        self.read.setdefault(key, snapshot(value))
-        if isinstance(value, (*_MUTABLE, tuple)) and key not in self._containers:
-            view = self._with_proxies(value, join(path, name))
-            self._containers[key] = (view, _identities(view))
-        return self._containers[key][0] if key in self._containers else value
+class Attributes(Values):
+    def __init__(self, module: nn.Module, ask: Callable[[Question], bool]) -> None:
+        super().__init__(module, ask)
+        self.fx_wrapped: set[int] = set()
+        self.python_writes = Writes()  # by the Python code that the graph has called so far
+        self.assigned: dict[tuple[int, str], Traced | None] = {}  # None if Python has run since
+        self._baked: set[tuple[int, str]] = set()  # attributes whose value the graph relies on
 
-    def missing(self, module: nn.Module, path: str, name: str) -> None:
-        if not name.startswith("__"):
-            if self._python_ran and self._may_have_changed(module, name, None):
-                self._recorder.refuse(RefusalCode.READS_CHANGED, name=name)
-            self.read.setdefault((path, name), attribute_snapshot(module, name))
+    def call_method(self, value: Traced, name: str, /, *args: Any, **kwargs: Any) -> Traced:
+        raise NotImplementedError
 
-    def set(self, module: nn.Module, path: str, name: str, value: Any) -> None:
-        is_tensor = type(value) is Traced and type_of(value) is ValueType.TENSOR
-        if not is_tensor or (path, name) in self.read or name in parameter_table(module):
-            self._recorder.refuse(RefusalCode.KEEPS_STATE, name=name)
-        self._recorder.function(primitives.assign, (module, name, value), ValueType.SOMETHING)
-        self._assigned[path, name] = value
+    # Variables
 
-    def check_containers(self, since: int) -> None:
-        """Refuse if a list or dict that was first read after the mark has been changed."""
-        for (_, name), (view, identities) in list(self._containers.items())[since:]:
-            if _identities(view) != identities:
-                self._recorder.refuse(RefusalCode.KEEPS_STATE, name=name)
-
-    def mark(self) -> int:
-        return len(self._containers)
-
-    def _tensor(self, module: nn.Module, path: str, name: str, value: Tensor) -> Traced:
-        if any(
-            torch_private.rebuilt_by(hook) == name for hook in forward_pre_hooks(module).values()
-        ):
-            return self._recorder.function(
-                primitives.hooked_weight, (module, name), ValueType.TENSOR
-            )
-        is_registered = name in parameter_table(module) or name in buffer_table(module)
-        proxy = self._recorder.attribute(join(path, name), value)
-        return proxy if is_registered else Traced(self._recorder, proxy._node)
-
-    def _may_have_changed(self, module: nn.Module, name: str, value: object) -> bool:
-        if name in self._python_may_assign:
-            return name != "training"
-        return isinstance(value, _MUTABLE) and (not value or holds_tensor(value))
-
-    def _with_proxies(self, value: Any, path: str) -> Any:
-        if not holds_tensor(value):
-            return value
-        if type(value) not in (list, tuple, dict):
-            self._recorder.refuse(RefusalCode.READS_CONTAINER, kind=type(value).__name__)
-        return self._items(value, self._recorder.attribute(path, None))
-
-    def _items(self, value: Any, proxy: Traced) -> Any:
-        if isinstance(value, Tensor):
-            facts(proxy._node).value_type = ValueType.TENSOR
-            return proxy
-        if type(value) is dict:
-            return {key: self._items(item, proxy[key]) for key, item in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(self._items(item, proxy[i]) for i, item in enumerate(value))
+    def load_global(self, function: FunctionType, name: str) -> Any:
+        scope = self.read(function, "slot", "__globals__")
+        if (value := self.read(scope, "item", name)) is not ABSENT:
+            if torch_private.is_fx_wrapped(scope, name):
+                self.fx_wrapped.add(id(value))
+            return self._unless_changed(value, name, self.python_writes.variables)
+        if name in _BUILTINS:
+            return self.adopted(_BUILTINS[name])
+        value = self.read(self.value_at(self.outside.read(0, "import", "builtins")), "own", name)
+        if value is ABSENT:
+            raise NameError(f"name '{name}' is not defined")
         return value
 
+    def load_cell(self, cell: CellType, name: str) -> Any:
+        if (value := self.read(cell, "slot", "cell_contents")) is ABSENT:
+            raise NameError(f"the variable '{name}' has no value")
+        if not self.is_outer(cell):
+            return value
+        return self._unless_changed(value, name, self.python_writes.variables)
 
-def _identities(value: object) -> list[int]:
-    if isinstance(value, dict):
-        value = [*value, *value.values()]
-    if isinstance(value, (*_MUTABLE, tuple)):
-        return [len(value), *(identity for item in value for identity in _identities(item))]
-    return [id(value)]
+    def store_cell(self, cell: CellType, name: str, value: Any) -> None:
+        if self.is_outer(cell):
+            self.refuse(RefusalCode.ASSIGNS_OUTER, name=name)
+        cell.cell_contents = value
+
+    def import_module(self, function: FunctionType, name: str, names: Any, level: int) -> Any:
+        name = importlib.util.resolve_name(
+            "." * level + name, function.__globals__.get("__package__")
+        )
+        self.imported(name, names)
+        return self.imported(name if names else name.partition(".")[0])
+
+    def imported(self, name: str, names: Any = None) -> ModuleType:
+        try:
+            __import__(name, fromlist=names)
+        except ImportError:
+            self.outside.read(0, "import", name)
+            raise
+        return self.value_at(self.outside.read(0, "import", name))
+
+    def _unless_changed(self, value: Any, name: str, assigned: set[str]) -> Any:
+        """Python code that the graph has called was not run, so the trace may see an old value."""
+        if type(value) is not Traced and not isinstance(value, nn.Module):
+            is_mutated = isinstance(value, MUTABLE) and name in self.python_writes.containers
+            if is_mutated or (name in assigned and name != "training"):
+                self.refuse(RefusalCode.READS_CHANGED, name=name)
+        return value
+
+    # Reading attributes
+
+    def type_of(self, value: Any) -> type:
+        if type(value) is Traced and value.outer is not None:
+            return self.value_at(self.outside.read(value.outer.read, "type"))
+        if type(value) is RunTimeText:
+            self.refuse(RefusalCode.NEEDS_KEY)
+        if type(value) in (Traced, Intrinsic, Super):
+            self.refuse(RefusalCode.TESTS_TYPE)
+        return self.read(value, "type")
+
+    def special(self, value: Any, name: str) -> Any:
+        """A special method, bound; or ``ABSENT``."""
+        kind = self.type_of(value)
+        found = self.read(kind, "inherited", name)
+        return found if found is ABSENT or found is None else self._bound(found, value, kind, name)
+
+    def get_attribute(self, owner: Any, name: str) -> Any:
+        kind = type(owner)
+        if kind is Traced:
+            return self._of_proxy(owner, name)
+        if kind is Super:
+            return self._of_super(owner, name)
+        if kind is numpy.ndarray or is_plain(owner):
+            return getattr(self.view(owner), name)
+        if owner is math and name in _MATH:
+            return self.adopted(_MATH[name])
+        if issubclass(kind, torch_private.OPERATOR_NAMESPACES):
+            return self.adopted(getattr(owner, name))
+        if issubclass(kind, logging.Logger) and name.partition("_")[0] in _LOGGING:
+            return Intrinsic(functools.partial(self.notify, self.read(owner, "own", "name"), name))
+        if (id(owner), name) in self.assigned:
+            known = self.assigned[id(owner), name]
+            return self.at_path(join(self.paths[id(owner)], name)) if known is None else known
+        try:
+            value = self._by_protocol(owner, name)
+        except AttributeError:
+            self._note_use(owner, name, None)
+            raise
+        return self._note_use(owner, name, value)
+
+    def _note_use(self, owner: Any, name: str, value: Any) -> Any:
+        if type(value) is Traced or not self.outside.holds(owner):
+            return self._rebuilt_by_hook(owner, name, value)
+        self._baked.add((id(owner), name))
+        if not self.outside.python_has_run or name in _MODULE_INTERNALS:
+            return value
+        if isinstance(owner, nn.Module) and isinstance(value, MUTABLE) and _may_be_a_store(value):
+            self.refuse(RefusalCode.READS_CHANGED, name=name)
+        return self._unless_changed(value, name, self.python_writes.attributes)
+
+    def _rebuilt_by_hook(self, owner: Any, name: str, value: Any) -> Any:
+        if id(owner) in self.paths and name in vars(owner):
+            hooks = torch_private.forward_pre_hooks(owner).values()
+            if name in map(torch_private.rebuilt_by, hooks):
+                self.read(owner, "hooks")
+                return self.function(primitives.hooked_weight, (owner, name), ValueType.TENSOR)
+        return value
+
+    def _by_protocol(self, owner: Any, name: str) -> Any:
+        kind = self.type_of(owner)
+        try:
+            if type(getter := self.read(kind, "inherited", "__getattribute__")) is FunctionType:
+                return self.call(getter, owner, name)
+            return self.stored_attribute(owner, name)
+        except AttributeError:
+            if (fallback := self.special(owner, "__getattr__")) is ABSENT:
+                raise
+        return self.call(fallback, name)
+
+    def stored_attribute(self, owner: Any, name: str) -> Any:
+        """As ``object.__getattribute__``, or that of ``type`` or of a module."""
+        kind = self.type_of(owner)
+        if name == "__class__":
+            return kind
+        if _has_its_own_lookup(kind):
+            self.refuse(RefusalCode.READS_CONTAINER, kind=kind.__name__)
+        shared = self.read(kind, "inherited", name)
+        if shared is not ABSENT and self._is_data_descriptor(shared):
+            return self._bound(shared, owner, kind, name)
+        if issubclass(kind, type):
+            if (own := self.read(owner, "inherited", name)) is not ABSENT:
+                return self._bound(own, ABSENT, owner, name)
+        elif (own := self.read(owner, "own", name)) is not ABSENT:
+            return own
+        if shared is not ABSENT:
+            return self._bound(shared, owner, kind, name)
+        if kind is MethodType:
+            return self.get_attribute(owner.__func__, name)
+        is_module = issubclass(kind, ModuleType)
+        if is_module and (fallback := self.read(owner, "own", "__getattr__")) is not ABSENT:
+            return self.call(fallback, name)
+        raise AttributeError(f"'{kind.__name__}' object has no attribute '{name}'")
+
+    def member(self, module: nn.Module, name: str) -> Any:
+        """As ``nn.Module.__getattr__``."""
+        if (value := self.read(module, "member", name)) is ABSENT:
+            raise AttributeError(f"'{type(module).__name__}' object has no attribute '{name}'")
+        return value
+
+    def _is_data_descriptor(self, value: Any) -> bool:
+        if type(value) is Traced or is_plain(value):
+            return False
+        kind = self.type_of(value)
+        return any(self.read(kind, "inherited", n) is not ABSENT for n in ("__set__", "__delete__"))
+
+    def _bound(self, found: Any, instance: Any, cls: type, name: str) -> Any:
+        """What a class's attribute gives for an instance, which is ``ABSENT`` for the class."""
+        kind = type(found)
+        if kind in (Traced, MethodType) or is_plain(found):
+            return found
+        if kind in (staticmethod, classmethod):
+            function = self.read(found, "slot", "__func__")
+            return function if kind is staticmethod else MethodType(function, cls)
+        if kind is ClassMethodDescriptorType:
+            return MethodType(found, cls)
+        getter = self.read(self.type_of(found), "inherited", "__get__")
+        if type(getter) is FunctionType:
+            return self.call(getter, found, None if instance is ABSENT else instance, cls)
+        if getter is ABSENT or instance is ABSENT:
+            return found
+        if issubclass(kind, property):
+            return self.call(self.read(found, "slot", "fget"), instance)
+        if kind not in _SLOTS:
+            return (
+                Intrinsic(functools.partial(self.call, found, None))
+                if instance is None
+                else MethodType(found, instance)
+            )
+        if (value := self.read(instance, "slot", name)) is ABSENT:
+            raise AttributeError(name)
+        return value
+
+    def _of_super(self, owner: Super, name: str) -> Any:
+        cls, instance = owner
+        is_class = isinstance(instance, type) and issubclass(instance, cls)
+        kind = instance if is_class else self.type_of(instance)
+        found = self.read(kind, "inherited", (name, reads.place_in_bases(kind, cls)))
+        if found is ABSENT:
+            raise AttributeError(f"'super' object has no attribute '{name}'")
+        return self._bound(found, ABSENT if is_class else instance, kind, name)
+
+    def _of_proxy(self, value: Traced, name: str) -> Any:
+        is_tensor, node = value.value_type is ValueType.TENSOR, value.node
+        if name == "__class__":
+            return self.type_of(value)
+        if is_tensor and not hasattr(Tensor, name):
+            self.refuse(RefusalCode.ASKS_OF_VALUE, question=f"has .{name}")
+        if name in _SIZES and (shape := self.known_shape(value)) is not None:
+            sizes = {"shape": shape, "ndim": len(shape), "numel": shape.numel}
+            methods: dict[str, Any] = {"size": lambda dim=slice(None): shape[dim]}
+            methods["dim"] = lambda: len(shape)
+            return sizes[name] if name in sizes else Intrinsic(methods[name])
+        is_device = node.target is getattr and node.args[1] == "device"
+        if callable(getattr(Tensor, name, None)) and (
+            is_tensor or not (name in _CONTAINER_METHODS or is_device)
+        ):
+            return Intrinsic(functools.partial(self.call_method, value, name))
+        return self.function(getattr, (value, name), ATTRIBUTE_TYPES.get(name, ValueType.UNKNOWN))
+
+    def known_shape(self, value: Traced) -> Any:
+        if value.outer is None or not value.outer.is_member:
+            return None
+        return self.value_at(self.outside.read(value.outer.read, "shape"))
+
+    def notify(self, logger: str | None, method: str, /, *args: Any, **kwargs: Any) -> None:
+        """A warning or a log line is given on each call. Torch's own are left out."""
+        if self.user_frame() is self.frames[-1]:
+            self.function(primitives.notify, (logger, method, args, kwargs), ValueType.SOMETHING)
+
+    # Writing attributes
+
+    def set_attribute(self, owner: Any, name: str, value: Any) -> None:
+        if type(owner) is Traced:
+            self.refuse(RefusalCode.ASSIGNS_TENSOR_ATTRIBUTE, name=name)
+        self.call(self.special(owner, "__setattr__"), name, value)
+
+    def store_attribute(self, owner: Any, name: str, value: Any) -> None:
+        """As ``object.__setattr__``."""
+        kind = self.type_of(owner)
+        shared = self.read(kind, "inherited", name)
+        if isinstance(shared, property) and shared.fset is not None:
+            self.call(self.read(shared, "slot", "fset"), owner, value)
+        elif not is_immutable_class(type(shared)) and self._is_data_descriptor(shared):
+            self.call(self.special(shared, "__set__"), owner, value)
+        elif self.is_outer(owner) or name in ("__class__", "__dict__"):
+            self.refuse(RefusalCode.ASSIGNS_ATTRIBUTE, name=name)
+        else:
+            object.__setattr__(owner, name, value)
+
+    def assign_to_layer(self, module: nn.Module, name: str, value: Any) -> None:
+        """A graph can store a tensor in a layer, unless it relied on what was there."""
+        is_tensor = type(value) is Traced and value.value_type is ValueType.TENSOR
+        is_parameter = name in torch_private.parameter_table(module)
+        is_baked = (id(module), name) in self._baked
+        if not is_tensor or is_parameter or is_baked or id(module) not in self.paths:
+            self.refuse(RefusalCode.KEEPS_STATE, name=name)
+        self.function(primitives.assign, (module, name, value), ValueType.SOMETHING)
+        self.assigned[id(module), name] = value
+
+
+def _has_its_own_lookup(cls: type) -> bool:
+    """Whether code in C, as in ``threading.local`` or a weak proxy, finds its attributes."""
+    getters = (vars(base).get("__getattribute__") for base in cls.__mro__)
+    native = next(getter for getter in getters if isinstance(getter, WrapperDescriptorType))
+    return native.__objclass__.__module__.partition(".")[0] not in _USUAL_LOOKUPS
+
+
+def _may_be_a_store(container: Any) -> bool:
+    """Whether it looks like a place where a hook leaves its results."""
+    items = reads.fetch(container, "contents", None)
+    return not items or any(
+        isinstance(item, Tensor) or (isinstance(item, MUTABLE) and _may_be_a_store(item))
+        for item in items
+        if item is not container
+    )

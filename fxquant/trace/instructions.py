@@ -5,21 +5,26 @@ import dis
 import functools
 import platform
 import sys
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 OLDEST_PYTHON, NEWEST_PYTHON = (3, 11), (3, 14)
 
-# Each counts as a part of the instruction after it.
-_PREFIXES = {"EXTENDED_ARG", "NOT_TAKEN", "TO_BOOL"}
+_IDLE = {"EXTENDED_ARG", "NOT_TAKEN", "NOP", "RESUME", "PRECALL", "COPY_FREE_VARS"}
 _SYNONYMS = {
+    "LOAD_CLOSURE": "LOAD_FAST",
     "LOAD_FAST_BORROW": "LOAD_FAST",
     "LOAD_FAST_CHECK": "LOAD_FAST",
-    "LOAD_METHOD": "LOAD_ATTR",
     "LOAD_SMALL_INT": "LOAD_CONST",
     "LOAD_SPECIAL": "BEFORE_WITH",
+    "JUMP_FORWARD": "JUMP",
+    "JUMP_BACKWARD": "JUMP",
+    "JUMP_BACKWARD_NO_INTERRUPT": "JUMP",
+    "POP_ITER": "POP_TOP",
+    "GET_YIELD_FROM_ITER": "GET_ITER",
+    "INTRINSIC_LIST_TO_TUPLE": "LIST_TO_TUPLE",
+    "INTRINSIC_UNARY_POSITIVE": "UNARY_POSITIVE",
 }
 _PAIRS = {
     "LOAD_FAST_LOAD_FAST": ("LOAD_FAST", "LOAD_FAST"),
@@ -27,8 +32,10 @@ _PAIRS = {
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
     "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
 }
-_NEVER_GO_ON = ("JUMP_FORWARD", "JUMP_BACKWARD", "RAISE_VARARGS", "RERAISE")
+_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+_NEVER_GO_ON = ("JUMP", "RAISE_VARARGS", "RERAISE", "RETURN_VALUE")
 _COERCES_TO_BOOL = 16  # a bit in the argument of COMPARE_OP, from 3.13
+_VERSION = sys.version_info[:2]
 
 
 def unknown_python() -> str | None:
@@ -39,110 +46,127 @@ def unknown_python() -> str | None:
     return f"{version[0]}.{version[1]}" + ("" if name == "CPython" else f" ({name})")
 
 
+class Handler(NamedTuple):
+    """Where an exception goes."""
+
+    index: int  # type: ignore[assignment]
+    depth: int  # of the stack there
+    keeps_position: bool  # a slot for it goes under the exception
+
+
 @dataclass(eq=False)
 class Instruction:
     name: str
+    arg: int
     value: Any
-    offset: int  # odd for the second half of a pair, where no frame ever stands
+    offset: int
     line: int
-    effect: int  # on the depth of the stack, unless it jumps
+    start: tuple[int, int | None]  # the line and column at which its expression begins
     first_copy: int  # the offset of the first instruction that has the same source
     target: int | None = None  # the index that it may jump to
-    comprehension: int | None = None  # the index of the loop of the inlined one around it
-    jumps_here: list[tuple[int, int]] = field(default_factory=list)  # forward: (index, effect)
+    handler: Handler | None = None
+    is_in_try: bool = False  # and not merely in a block that Python itself cleans up after
 
     @property
     def goes_on(self) -> bool:
         """Whether the next instruction can follow it."""
-        return not self.name.startswith((*_NEVER_GO_ON, "RETURN_VALUE", "RETURN_CONST"))
+        return self.name not in _NEVER_GO_ON
 
 
 @functools.lru_cache(maxsize=4096)
-def instructions(code: CodeType) -> list[Instruction]:
-    """One instruction for each load and store, under one name for all versions."""
+def _decoded(code: CodeType, identity: int) -> list[Instruction]:
     steps: list[Instruction] = []
-    jumps: dict[int, dis.Instruction] = {}
+    jumps: dict[int, int] = {}
     copies: dict[object, int] = {}
-    for offset, raw in _without_prefixes(code):
-        line = (raw.positions.lineno if raw.positions else None) or 0
-        if raw.opname in _PAIRS:
-            halves = zip(_PAIRS[raw.opname], raw.argval, (offset, raw.offset + 1), strict=True)
-            for name, local, at in halves:
-                steps.append(Instruction(name, local, at, line, -1 if "STORE" in name else 1, at))
-            continue
-        if raw.opcode in dis.hasjrel:
-            jumps[len(steps)] = raw
+    bytecode = dis.Bytecode(code)
+    raws = [raw for raw in bytecode if raw.opname not in _IDLE]
+    for raw, after in zip(raws, [*raws[1:], raws[-1]], strict=True):
+        line = (raw.positions.lineno if raw.positions else None) or code.co_firstlineno
         has_columns = raw.positions is not None and raw.positions.col_offset is not None
-        first = copies.setdefault((raw.positions, raw.opname) if has_columns else offset, offset)
-        effect = dis.stack_effect(raw.opcode, raw.arg, jump=False)
-        steps.append(Instruction(_name(raw), raw.argval, offset, line, effect, first))
-    for index, raw in jumps.items():
-        steps[index].target = target = index_at(steps, raw.argval)
-        if target > index:
-            effect = dis.stack_effect(raw.opcode, raw.arg, jump=True)
-            steps[target].jumps_here.append((index, effect))
-    _mark_closures(steps)
-    _mark_comprehensions(steps)
+        source = (raw.positions, raw.opname) if has_columns else raw.offset
+        start = line, raw.positions.col_offset if raw.positions else None
+        first = copies.setdefault(source, raw.offset)
+        if raw.opcode in dis.hasjrel:
+            jumps[len(steps)] = raw.argval
+        for name, arg, value in _spelled(raw, after, code):
+            steps.append(Instruction(name, arg, value, raw.offset, line, start, first))
+    offsets = [step.offset for step in steps]
+    for index, offset in jumps.items():
+        target = bisect.bisect_left(offsets, offset)
+        if steps[index].name == "FOR_ITER" and steps[target].name == "END_FOR":
+            target += 1 if _VERSION == (3, 12) else 2  # these only pop the iterator
+        steps[index].target = target
+    for entry in bytecode.exception_entries:  # type: ignore[attr-defined]
+        low, high, index = (bisect.bisect_left(offsets, o) for o in entry[:3])
+        for step in steps[low:high]:
+            step.handler = Handler(index, entry.depth, entry.lasti)
+    for step in steps:
+        step.is_in_try = _reaches_users_handler(steps, step)
     return steps
 
 
-def index_at(steps: list[Instruction], offset: int) -> int:
-    return bisect.bisect_right(steps, offset, key=lambda step: step.offset) - 1
+def instructions(code: CodeType) -> list[Instruction]:
+    return _decoded(code, id(code))  # equal code objects may hold constants that are not the same
 
 
-def operands(steps: list[Instruction], index: int, count: int) -> list[list[int]]:
-    """The indexes that compute the top ``count`` stack entries before ``index``, for each path."""
-    paths, pending, seen = [], [([index], 0)], set()
+def _spelled(
+    raw: dis.Instruction, after: dis.Instruction, code: CodeType
+) -> list[tuple[str, int, Any]]:
+    name, arg, value = raw.opname, raw.arg or 0, raw.argval
+    # A jump or a `not` asks for the truth itself, as before 3.13.
+    to_bool = [] if after.opname.startswith(("POP_JUMP", "UNARY_NOT")) else [("TO_BOOL", 0, None)]
+    match name:
+        case "TO_BOOL":
+            return list(to_bool)
+        case "COMPARE_OP" if _VERSION >= (3, 13) and arg & _COERCES_TO_BOOL:
+            return [(name, arg, value), *to_bool]
+        case "BINARY_OP":
+            name, value = "BINARY_SUBSCR" if raw.argrepr == "[]" else name, raw.argrepr
+        case "CALL_INTRINSIC_1":
+            name = raw.argrepr
+        case "KW_NAMES":
+            value = code.co_consts[arg]
+        case "RETURN_CONST":
+            return [("LOAD_CONST", 0, value), ("RETURN_VALUE", 0, None)]
+        case "LOAD_ASSERTION_ERROR" | "LOAD_COMMON_CONSTANT":
+            name, value = "LOAD_CONST", _COMMON_CONSTANTS[arg]
+        case "LOAD_GLOBAL" if arg & 1:
+            both = [("PUSH_NULL", 0, None), (name, 0, value)]
+            return both if _VERSION < (3, 13) else both[::-1]
+        case "LOAD_METHOD" | "LOAD_ATTR" | "LOAD_SUPER_ATTR":
+            is_method = name == "LOAD_METHOD" or (_VERSION >= (3, 12) and arg & 1)
+            load = name.replace("METHOD", "ATTR"), arg, value
+            return [load, ("PUSH_NULL", 0, None)] if is_method else [load]
+        case "CALL_FUNCTION_EX" if _VERSION >= (3, 14):
+            arg = 1  # there is always a slot for the keywords
+        case _ if name in _PAIRS:
+            return list(zip(_PAIRS[name], divmod(arg, 16), value, strict=True))
+    name = name.replace("_FORWARD_IF", "_IF").replace("_BACKWARD_IF", "_IF")
+    return [(_SYNONYMS.get(name, name), arg, value)]
+
+
+def _reaches_users_handler(steps: list[Instruction], step: Instruction) -> bool:
+    seen = set()
+    while step.handler is not None and step.handler not in seen:
+        seen.add(step.handler)
+        step = steps[step.handler.index]
+        if step.name == "PUSH_EXC_INFO":
+            return True
+    return False
+
+
+def always_raises(steps: list[Instruction], start: int) -> bool:
+    """Whether each path from ``start`` ends in a ``raise``."""
+    pending, seen = [start], set()
     while pending:
-        path, pushed = pending.pop()
-        start = path[0]
-        before = list(steps[start].jumps_here)
-        if start > 0 and steps[start - 1].goes_on:
-            before.append((start - 1, steps[start - 1].effect))
-        is_whole = pushed >= count and _starts_expression(steps[start])
-        if is_whole or not before or (start, pushed) in seen:
-            paths.append(path[:-1])
-        else:
-            seen.add((start, pushed))
-            pending += [([earlier, *path], pushed + effect) for earlier, effect in before]
-    return [path for path in paths if path]
-
-
-def _starts_expression(step: Instruction) -> bool:
-    return step.name in ("LOAD_FAST", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_CONST", "PUSH_NULL")
-
-
-def _without_prefixes(code: CodeType) -> Iterator[tuple[int, dis.Instruction]]:
-    start = None
-    for raw in dis.get_instructions(code):
-        start = raw.offset if start is None else start
-        if raw.opname not in _PREFIXES:
-            yield start, raw
-            start = None
-
-
-def _name(raw: dis.Instruction) -> str:
-    has_flag = raw.opname == "COMPARE_OP" and (raw.arg or 0) & _COERCES_TO_BOOL
-    if has_flag and "TO_BOOL" in dis.opmap:
-        return "COMPARE_TO_BOOL"
-    return _SYNONYMS.get(raw.opname, raw.opname)
-
-
-def _mark_closures(steps: list[Instruction]) -> None:
-    """From 3.13, a cell is handed to an inner function by what looks like a read of its value."""
-    for index, step in enumerate(steps):
-        if isinstance(step.value, CodeType) and steps[index - 1].name == "BUILD_TUPLE":
-            for load in steps[index - 1 - len(step.value.co_freevars) : index - 1]:
-                load.name = "LOAD_CLOSURE"
-
-
-def _mark_comprehensions(steps: list[Instruction]) -> None:
-    """From 3.12, they have no frame of their own. Each begins by putting its variables aside."""
-    has_begun = False
-    for index, step in enumerate(steps):
-        if step.name == "LOAD_FAST_AND_CLEAR":
-            has_begun = True
-        elif step.name == "FOR_ITER" and has_begun:
-            has_begun = False
-            for inner in steps[index : step.target]:
-                inner.comprehension = index
+        if (index := pending.pop()) in seen:
+            continue
+        seen.add(index)
+        step = steps[index]
+        # A loop that began before `start` goes on with the forward's work.
+        is_outer_loop = step.target is not None and step.target <= index and step.target < start
+        if step.name in ("RETURN_VALUE", "YIELD_VALUE") or is_outer_loop:
+            return False
+        pending += [] if step.target is None else [step.target]
+        pending += [index + 1] if step.goes_on else []
+    return True

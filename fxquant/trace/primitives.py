@@ -1,6 +1,8 @@
 """Functions that graphs call where FX has no faithful spelling of its own."""
 
+import logging
 import operator
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fxquant.errors import ModelError
+from fxquant.ir import reads
 from fxquant.stored import Stored
 from fxquant.util.torch_private import (
     forward_pre_hooks,
@@ -41,14 +44,31 @@ def attribute(module: nn.Module, path: str) -> Any:
     return module
 
 
-def unpack(value: Any) -> tuple[Any, ...]:
-    return tuple(value)
+class CheckFailed(ModelError):
+    """The user's forward would raise here."""
+
+
+def unpack(value: Any, length: int | None = None) -> tuple[Any, ...]:
+    items = tuple(value)
+    if length is not None:
+        require_length(items, length)
+    return items
+
+
+def require_length(items: Any, length: int) -> None:
+    if len(items) != length:
+        raise CheckFailed(f"The model unpacks {length} values, and this input gives {len(items)}.")
 
 
 def require(condition: Any, expected: bool, source: str) -> None:
     """Stands for a check in the user's forward that raises."""
     if bool(condition) != expected:
-        raise ModelError(f"The model's own check at {source} rejects this input.")
+        raise CheckFailed(f"The model's own check at {source} rejects this input.")
+
+
+def notify(logger: str | None, method: str, args: Any, kwargs: Any) -> None:
+    """A call of a logger's method, or else of ``warnings.warn``."""
+    getattr(warnings if logger is None else logging.getLogger(logger), method)(*args, **kwargs)
 
 
 def assign(module: nn.Module, name: str, value: Tensor) -> None:
@@ -85,6 +105,20 @@ class Constant(Stored):
 
     def __call__(self) -> Any:
         return self.value
+
+
+class Lookup(Stored):
+    """A graph target that reads an outer value on each call, the way the forward reached it."""
+
+    __name__ = "constant"
+
+    def __init__(self, steps: tuple[tuple[reads.Kind, Any], ...]) -> None:
+        self.steps = steps
+
+    def __call__(self, value: Any) -> Any:
+        for kind, key in self.steps:
+            value = reads.fetch(value, kind, key)
+        return value
 
 
 class Whole(Stored):

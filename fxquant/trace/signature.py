@@ -28,6 +28,7 @@ class Signature:
         everything = signature_of(forward, follow_wrapped=False).parameters.values()
         named = [p for p in everything if p.kind not in _EXTRAS]
         self.names = tuple(p.name for p in named)
+        self.has_only_extras = bool(everything) and not named
         self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in named)
         self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
         self.flags = {

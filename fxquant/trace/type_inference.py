@@ -47,6 +47,16 @@ def _type_from_schemas(name: str) -> ValueType:
     return ValueType.SOMETHING
 
 
+@functools.cache
+def factory_type(name: str) -> ValueType | None:
+    """The type that a torch function returns when it is given no tensor, if that is tensors."""
+    schemas = torch_private.operator_schemas(name)
+    types = {_schema_type(result.type) for schema in schemas for result in schema.returns}
+    if name in _TENSOR_RESULTS or ValueType.TENSOR in types:
+        return ValueType.TENSOR
+    return ValueType.TENSORS if ValueType.TENSORS in types else None
+
+
 def _schema_type(schema_type: object) -> ValueType:
     if torch_private.is_tensor_type(schema_type):
         return ValueType.TENSOR

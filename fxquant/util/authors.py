@@ -4,7 +4,7 @@ import enum
 import functools
 import os
 import sys
-from types import FrameType
+from types import FrameType, FunctionType
 
 import torch
 
@@ -30,6 +30,11 @@ def author(filename: str) -> Author:
         return Author.TORCH_LAYER if is_layer else Author.TORCH
     is_standard = filename.startswith((_STANDARD, "<frozen")) and "-packages" not in filename
     return Author.LIBRARY if is_standard or filename.startswith(_OWN) else Author.USER
+
+
+def is_library_code(value: object) -> bool:
+    """Whether it is a function in Python that torch, Python or we have written."""
+    return type(value) is FunctionType and author(value.__code__.co_filename) is not Author.USER
 
 
 def user_frames(stop: FrameType | None = None) -> list[FrameType]:

@@ -7,6 +7,7 @@ whatever a model merely refers to (a trainer, a data set), and leaves closures o
 import copy
 import dataclasses
 import functools
+import sys
 import types
 from collections import OrderedDict, defaultdict, deque
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from fxquant.stored import Stored
 from fxquant.util.torch_private import (
     COMPILED_CALL,
     COMPILED_CHILD,
@@ -23,6 +25,8 @@ from fxquant.util.torch_private import (
 
 T = TypeVar("T")
 _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
+_CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 class Owned:
@@ -62,15 +66,16 @@ class _Copier:
             return self.copy(self.temporaries[-1])
         if kind in (dict, OrderedDict, defaultdict):
             new = self.copies[id(value)] = value.copy()
-            for key, item in value.items():
-                new[key] = self.copy(item)
+            self._fill(new, value)
         elif kind in (list, deque):
             new = self.copies[id(value)] = value.copy()
             for index, item in enumerate(value):
                 new[index] = self.copy(item)
         elif self._copied_by_attributes(value):
             new = self.copies[id(value)] = object.__new__(kind)
-            vars(new).update({name: self.copy(item) for name, item in vars(value).items()})
+            if not self.clone and not isinstance(value, Owned | Stored):
+                self._keep_shared_containers(vars(value))
+            self._fill(vars(new), vars(value))
             # A compiled call is bound to the original module.
             vars(new).pop(COMPILED_CALL, None)
             if is_compiled_wrapper(value):
@@ -78,6 +83,20 @@ class _Copier:
         else:
             new = self.copies[id(value)] = self._copy_other(value)
         return new
+
+    def _keep_shared_containers(self, attributes: dict[str, Any]) -> None:
+        """A model that was given a config dict follows changes to it, and so must the copy."""
+        for name in attributes.keys() - _MODULE_INTERNALS:
+            is_container = type(attributes[name]) in _CONTAINERS
+            is_shared = is_container and _references(attributes, name) > _SOLE_OWNER
+            if is_shared and _is_data(attributes[name]):
+                self.copies.setdefault(id(attributes[name]), attributes[name])
+
+    def _fill(self, new: dict[Any, Any], old: dict[Any, Any]) -> None:
+        for key, item in old.items():
+            new[key] = self.copy(item)
+            if new[key] is None and item is not None:  # an attachment
+                del new[key]
 
     def _copied_by_attributes(self, value: object) -> bool:
         if isinstance(value, nn.Module | Owned):
@@ -120,6 +139,21 @@ class _Copier:
             if new_cell is not old_cell:
                 new_cell.cell_contents = self.copy(old_cell.cell_contents)
         return new
+
+
+def _references(table: dict[str, Any], name: str) -> int:
+    return sys.getrefcount(table[name])
+
+
+_SOLE_OWNER = _references({"": []}, "")
+
+
+def _is_data(value: object, depth: int = 0) -> bool:
+    """Whether nothing in it belongs to a model's structure."""
+    if type(value) not in (*_CONTAINERS, tuple):
+        return not (callable(value) or isinstance(value, Owned))
+    items: Any = value.values() if isinstance(value, dict) else value
+    return depth < 16 and all(_is_data(item, depth + 1) for item in items)
 
 
 def _holds_module(cell: types.CellType) -> bool:

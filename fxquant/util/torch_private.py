@@ -24,6 +24,22 @@ BatchNorm = nn.modules.batchnorm._BatchNorm
 Convolution = nn.modules.conv._ConvNd
 OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 
+OPERATOR_NAMESPACES = (torch._ops._Ops, torch._ops._OpNamespace, *OPERATOR_TYPES)
+# As they were before any exporter patched them.
+MODULE_PROTOCOL = {name: vars(nn.Module)[name] for name in ("__call__", "__getattr__")}
+# Where a module keeps its members, in the order in which it looks for one.
+PARAMETERS, BUFFERS, CHILDREN = MEMBER_TABLES = ("_parameters", "_buffers", "_modules")
+_hook_names = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+check_that = torch._assert
+log_api_usage = torch._C._log_api_usage_once
+# What Python code asks to learn whether an exporter or a compiler runs it, with the eager answer.
+TRACING_QUERIES = {
+    torch._C._is_tracing: False,
+    torch._C._get_tracing_state: None,
+    torch.fx._symbolic_trace.is_fx_tracing: False,
+}
+
 COMPILED_CHILD = "_orig_mod"  # where torch.compile's wrapper keeps the model
 COMPILED_CALL = "_compiled_call_impl"  # what Module.compile() binds to a module
 GRAPH_ATTRIBUTE, CODE_ATTRIBUTE = "_graph", "_code"  # what GraphModule's methods read
@@ -75,9 +91,13 @@ def forward_hooks(module: nn.Module) -> Hooks:
     return module._forward_hooks
 
 
-def has_hooks_after_input(module: nn.Module) -> bool:
-    """Whether a module has a forward hook or a backward hook."""
-    return bool(module._forward_hooks or module._backward_hooks or module._backward_pre_hooks)
+def hook_tables(module: nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where the hooks that a call of the module runs are kept: a dict, and a key in it."""
+    return [(vars(module), name) for name in _hook_names]
+
+
+def global_hook_tables() -> list[tuple[dict[str, Any], str]]:
+    return [(vars(nn.modules.module), f"_global{name}") for name in _hook_names]
 
 
 def remove_forward_pre_hook(module: nn.Module, key: int) -> None:
@@ -171,6 +191,19 @@ def hidden_from_compiler(function: Function) -> Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def constant_for_compiler(function: Function) -> Function:
+    """As ``torch.compiler.assume_constant_result``, which would import the whole compiler."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
+def is_operator_function(function: object) -> bool:
+    """Whether it is one of torch's ops that are written in C."""
+    name = getattr(function, "__name__", "")
+    homes = ("_VariableFunctions", "_nn", "_fft", "_linalg", "_special", "_sparse")
+    return any(getattr(getattr(torch._C, home), name, None) is function for home in homes)
+
+
 def copy_each(destinations: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(destinations), list(sources))
 
@@ -194,6 +227,11 @@ def holds_tensor_type(schema_type: Any) -> bool:
 def is_fx_wrapped(scope: dict[str, Any], name: str) -> bool:
     """Whether ``torch.fx.wrap`` has marked a name in a module's globals."""
     return (id(scope), name) in _symbolic_trace._wrapped_fns_to_patch
+
+
+def without_fx_patch(function: Any) -> Any:
+    """While FX or ``torch.export`` runs, it replaces the globals that ``torch.fx.wrap`` marks."""
+    return function.__wrapped__ if "_Patcher__fx_already_patched" in vars(function) else function
 
 
 def checkpoint_entries() -> list[tuple[object, str]]:

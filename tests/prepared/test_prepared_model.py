@@ -24,6 +24,7 @@ from support.checks import (
 from torch import nn
 
 import fxquant
+from fxquant.trace.intrinsics import INTRINSICS
 
 SEEN = []
 
@@ -186,16 +187,17 @@ def test_checks_that_raise_stay_in_the_graph():
 
     prepared = fxquant.auto_prepare(Net(body, conv=nn.Conv2d(3, 4, 1)))
     assert not fxquant.inspect(prepared).summary["python_forwards"]
-    with pytest.raises(fxquant.Error, match=r"test_prepared_model\.py"):
+    with pytest.raises(fxquant.Error, match="three channels"):
         prepared(torch.ones(1, 4, 2, 2))
 
 
 class _Unfaithful(nn.Module):
     def forward(self, x):
-        return x * (2.0 if repr(x).startswith("tensor") else 1.0)
+        return x * abs(-2.0)
 
 
-def test_the_example_finds_the_module_whose_graph_is_wrong():
+def test_the_example_finds_the_module_whose_graph_is_wrong(monkeypatch):
+    monkeypatch.setitem(INTRINSICS, abs, lambda machine, number: number)  # a fault in the tracer
     model = nn.Sequential(
         nn.Conv2d(3, 4, 1), nn.Sequential(nn.ReLU(), _Unfaithful()), nn.Conv2d(4, 4, 1)
     )

@@ -120,6 +120,11 @@ IDIOMS = {
         "own_list_in_comprehension": "parts = []\n[parts.append(t) for t in (x, y)]\n"
         "y = sum(parts)",
         "reads_global": "y = y + LOG[0] + len(LOG[:1])",
+        "item_is_none": "pair = (other, x)\nif pair[0] is None:\n    y = -y",
+        "none_on_next_line": "if (other\n        is\n        None):\n    y = -y",
+        "none_in_second_case": "match other:\n    case None:\n        y = -y\n"
+        "    case True:\n        y = 2 * y",
+        "walrus_in_comprehension": "[y := y + t for t in (x, x)]",
         "tensor_attribute": "self.last = y",
         "with_not_reached": "if not self.on:\n    with torch.no_grad():\n        y = -y",
     },
@@ -150,6 +155,10 @@ IDIOMS = {
         "rows": "y = sum([row for row in y])",
     },
     RefusalCode.ASKS_OF_VALUE: {
+        "attribute_in_list": "y = y * len([t for t in (x,) if t.grad is None])",
+        "call_is_none": "if self.maybe(y) is None:\n    y = -y",
+        "walrus_is_none": "if (t := self.maybe(y)) is None:\n    y = -y",
+        "unnamed_result": "if self.maybe(torch.ones(3)) is None:\n    y = -y",
         "result_is_none": "t = self.maybe(y)\nif t is None:\n    y = -y",
         "result_on_same_line": "t = self.maybe(y); y = -y if t is None else t",
         "result_in_list": "y = sum([t for t in (self.maybe(y), y) if t is not None])",
@@ -160,17 +169,7 @@ IDIOMS = {
         "same_object_after_store": "t = other; y = -y if t is x else y",
         "type": "if type(other) is torch.Tensor:\n    y = -y",
         "type_in_list": "y = sum([t for t in (other, y) if type(t) is torch.Tensor])",
-        "attribute_in_list": "y = y * len([t for t in (x,) if t.grad is None])",
         "is_true": "if other is True:\n    y = -y",
-        "item_is_none": "pair = (other, x)\nif pair[0] is None:\n    y = -y",
-        "call_is_none": "if self.maybe(y) is None:\n    y = -y",
-        "walrus_is_none": "if (t := self.maybe(y)) is None:\n    y = -y",
-        "none_on_next_line": "if (other\n        is\n        None):\n    y = -y",
-        "none_in_second_case": "match other:\n    case None:\n        y = -y\n"
-        "    case True:\n        y = 2 * y",
-    },
-    RefusalCode.TESTS_IDENTITY: {
-        "unnamed_result": "if self.maybe(torch.ones(3)) is None:\n    y = -y",
     },
     RefusalCode.MATCHES: {
         "match_class": "match other:\n    case torch.Tensor():\n        y = -y",
@@ -189,7 +188,6 @@ IDIOMS = {
     RefusalCode.ASSIGNS_OUTER: {
         "global": "global COUNT\nCOUNT += 1",
         "nonlocal": "nonlocal calls\ncalls += 1",
-        "walrus_in_comprehension": "[y := y + t for t in (x, x)]",
     },
     RefusalCode.CHANGES_OUTER: {
         "append": "LOG.append(1)",

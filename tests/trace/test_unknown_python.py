@@ -19,7 +19,6 @@ from fxquant.trace import instructions, tracer
 def unknown(monkeypatch):
     monkeypatch.setattr(platform, "python_implementation", lambda: "PyPy")
     monkeypatch.setattr(instructions, "dis", None)  # whoever reads bytecode fails
-    instructions.instructions.cache_clear()
     tracer.warn_of_unknown_python.cache_clear()
 
 
@@ -75,7 +74,6 @@ import fxquant
 from fxquant.trace import instructions
 
 instructions.NEWEST_PYTHON, instructions.dis = (3, 10), None
-instructions.instructions.cache_clear()
 warnings.simplefilter("error", fxquant.FallbackWarning)
 import fxquant_patterns
 

@@ -60,11 +60,62 @@ def test_hooks():
     assert list(private.forward_pre_hooks(layer)) == [handle.id]
     private.remove_forward_pre_hook(layer, handle.id)
     layer(torch.ones(2))
-    assert not seen and not private.has_hooks_after_input(layer)
-    for kind in ("forward_hook", "full_backward_hook", "full_backward_pre_hook"):
+    assert not seen
+
+    def count(tables):
+        return sum(len(table[name]) for table, name in tables)
+
+    kinds = ("forward_pre_hook", "forward_hook", "full_backward_hook", "full_backward_pre_hook")
+    for kind in kinds:
         with getattr(layer, f"register_{kind}")(print):
-            assert private.has_hooks_after_input(layer)
+            assert count(private.hook_tables(layer)) == 1
             assert (print in private.forward_hooks(layer).values()) == (kind == "forward_hook")
+        with getattr(nn.modules.module, f"register_module_{kind}")(print):
+            assert (count(private.global_hook_tables()), count(private.hook_tables(layer))) == (
+                1,
+                0,
+            )
+
+
+def test_how_a_module_finds_its_members_and_is_called():
+    norm = nn.BatchNorm1d(2)
+    norm.child = nn.ReLU()
+    assert private.MEMBER_TABLES == (private.PARAMETERS, private.BUFFERS, private.CHILDREN)
+    firsts = [next(iter(vars(norm)[name])) for name in private.MEMBER_TABLES]
+    assert firsts == ["weight", "running_mean", "child"]
+    assert private.MODULE_PROTOCOL["__getattr__"](norm, "child") is norm.child
+    assert private.MODULE_PROTOCOL["__call__"](norm.child, -torch.ones(1)) == 0
+
+
+def test_what_the_tracer_knows_of_torchs_functions():
+    ops = (torch.cat, F.linear, F.gelu, torch.fft.rfft, torch.linalg.norm, torch.special.expit)
+    assert all(map(private.is_operator_function, ops))
+    assert not any(map(private.is_operator_function, (torch.is_grad_enabled, F.relu, len)))
+    chain = torch.ops, torch.ops.aten, torch.ops.aten.add, torch.ops.aten.add.Tensor
+    assert all(isinstance(link, private.OPERATOR_NAMESPACES) for link in chain)
+    assert all(query() is answer for query, answer in private.TRACING_QUERIES.items())
+    assert private.log_api_usage("fxquant.test") is None
+    with pytest.raises(AssertionError, match="why"):
+        private.check_that(False, "why")
+
+
+def test_fx_patches_a_wrapped_function_while_it_traces():
+    seen = []
+    fx.symbolic_trace(lambda x: seen.append(wrapped) or x)
+    assert seen[0] is not wrapped
+    assert private.without_fx_patch(seen[0]) is private.without_fx_patch(wrapped) is wrapped
+
+
+def test_the_compiler_calls_a_constant_function_once():
+    calls = []
+
+    @private.constant_for_compiler
+    def factor():
+        calls.append(os.getpid())  # which it could not trace
+        return 2
+
+    compiled = torch.compile(lambda x: x * factor(), backend="eager", fullgraph=True)
+    assert [compiled(torch.ones(())).item() for _ in range(3)] == [2, 2, 2] and len(calls) == 1
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")

@@ -1,0 +1,307 @@
+"""The machine's layer that lets outer values in, under a guard, and values out, into nodes."""
+
+import enum
+import functools
+import operator
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+import numpy
+import torch
+from torch import Tensor, nn
+
+from fxquant.ir import reads
+from fxquant.ir.fingerprints import ABSENT, is_immutable_class, is_plain
+from fxquant.ir.guards import Question
+from fxquant.ir.reads import CONTAINERS, Kind
+from fxquant.ir.reasons import RefusalCode
+from fxquant.ir.value_type import ValueType
+from fxquant.trace import primitives
+from fxquant.trace.proxy import OuterTensor, RunTimeText, Traced
+from fxquant.trace.recorder import Recorder
+from fxquant.util.torch_private import CHILDREN
+
+_LITERALS = frozenset(
+    {type(None), bool, int, float, complex, str, type(...)}
+    | {torch.dtype, torch.device, torch.memory_format, torch.layout}
+)
+_LARGEST_ARRAY = 1 << 16  # bytes; they are compared on each call
+
+
+class Values(Recorder):
+    """No real tensor gets past this layer: each becomes a proxy that is read on every call."""
+
+    def __init__(self, module: nn.Module, ask: Callable[[Question], bool]) -> None:
+        super().__init__(module, ask)
+        self.root = module
+        self.paths = {id(inner): path for path, inner in module.named_modules()}
+        self.is_template = False  # the graph goes into other models, so it holds its constants
+        self._first_proxies: dict[int, Traced] = {}  # so that one tensor is one key
+        self._escaped: dict[int, tuple[object, str]] = {}  # with the Python code that has them
+
+    @functools.cached_property
+    def _tensor_paths(self) -> dict[int, str]:
+        named = (*self.root.named_parameters(), *self.root.named_buffers())
+        return {id(tensor): path for path, tensor in named}
+
+    def is_outer(self, value: object) -> bool:
+        """Each use of an object's state asks this first."""
+        if id(value) in self._escaped:
+            self.refuse(RefusalCode.SHARES_OBJECT, path=self._escaped[id(value)][1])
+        return self.outside.holds(value) or issubclass(type(value), (type, ModuleType))
+
+    def read(self, owner: Any, kind: Kind, key: Any = None) -> Any:
+        is_outer = self.is_outer(owner)
+        is_fixed = is_immutable_class(owner if kind == "inherited" else type(owner))
+        index = None if is_fixed and kind in ("type", "inherited") else self.outside.index_of(owner)
+        if index is not None:
+            return self.value_at(self.outside.read(index, kind, key))
+        value = reads.fetch(owner, kind, key)
+        return self.adopted(value) if is_outer or kind == "type" else value
+
+    def adopted(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.function(primitives.Constant(value), (), ValueType.TENSOR)
+        if reads.has_identity(value):
+            self.outside.adopt(value)
+        return value
+
+    def value_at(self, index: int) -> Any:
+        outside = self.outside
+        kind = type(value := outside.values[index])
+        if issubclass(kind, Tensor):
+            return self._tensor_at(index)
+        if kind is MethodType:
+            function = self.value_at(outside.read(index, "slot", "__func__"))
+        elif kind is BuiltinFunctionType and (function := method_behind(value)):
+            outside.adopt(function)
+        else:
+            return value
+        return MethodType(function, self.value_at(outside.read(index, "slot", "__self__")))
+
+    def _tensor_at(self, index: int) -> Traced:
+        tensor, read = self.outside.values[index], self.outside.reads[index - 1]
+        owner = self.outside.values[read.owner]
+        path = self.path_of(owner) if read.kind in ("own", "member") else None
+        is_member = read.kind == "member"
+        if path is not None:
+            path = join(path, read.key)
+        elif path := self._tensor_paths.get(id(tensor)):  # a member, reached in another way
+            inner, _, name = path.rpartition(".")
+            holder = self._follow_path(inner)
+            self.outside.read(self.outside.read(holder, "member", name), "identity")
+            self.outside.read(index, "identity")
+            is_member = True
+        proxy = self._looked_up(index, ValueType.TENSOR) if path is None else self.at_path(path)
+        proxy.outer = OuterTensor(tensor, index, is_member)
+        return proxy
+
+    def at_path(self, path: str, value_type: ValueType = ValueType.TENSOR) -> Traced:
+        return self.record("get_attr", path, (), {}, value_type)
+
+    def path_of(self, module: object) -> str | None:
+        """A layer's path from the traced module. From now on a guard checks that it leads there."""
+        if (path := self.paths.get(id(module))) is not None:
+            self._follow_path(path)
+        return path
+
+    def _follow_path(self, path: str) -> int:
+        index = 0
+        for name in path.split(".") if path else ():
+            index = self.outside.read(self.outside.read(index, "own", CHILDREN), "item", name)
+            index = self.outside.index_of(self.outside.values[index]) or index
+        return index
+
+    def _looked_up(self, index: int, value_type: ValueType) -> Traced:
+        """The value of a read, as a node that makes the read again on each call."""
+        value, route = self.outside.values[index], self.outside.route(index)
+        if self.is_template:
+            return self.function(primitives.Constant(value), (), value_type)
+        # Items of a layer's own list or dict are spelled as the user has spelled them.
+        keys: list[Any] = []
+        for read in reversed(route):
+            owner = self.outside.values[read.owner]
+            if read.kind == "own" and (path := self.path_of(owner)) is not None:
+                proxy = self.at_path(join(path, read.key), ValueType.SOMETHING)
+                for left, key in reversed(list(enumerate(keys))):
+                    item_type = ValueType.SOMETHING if left else value_type
+                    proxy = self.function(operator.getitem, (proxy, key), item_type)
+                return proxy
+            if read.kind not in ("item", "contents") or type(owner) not in (list, tuple, dict):
+                break
+            if read.kind == "item":
+                keys.append(read.key)
+            elif type(owner) is dict and is_plain(tuple(owner)):
+                keys[-1] = list(owner)[keys[-1] - len(owner)]
+            elif type(owner) is dict:
+                break
+        lookup = primitives.Lookup(tuple((read.kind, read.key) for read in route))
+        return self.function(lookup, (self.root,), value_type)
+
+    def view(self, value: Any) -> Any:
+        """An outer container or array, as a copy that is guarded. Any other value as it is."""
+        if not self.is_outer(value):
+            return value
+        kind, index = type(value), self.outside.index_of(value)
+        if kind is numpy.ndarray:
+            if index is None or value.dtype.hasobject or value.nbytes > _LARGEST_ARRAY:
+                self.refuse(RefusalCode.READS_CONTAINER, kind="large NumPy array")
+            self.outside.read(index, "bytes")
+            copy = value.copy()
+            copy.flags.writeable = False  # a write to the copy would be lost
+            return copy
+        if not issubclass(kind, CONTAINERS):
+            return value
+        if index is None:
+            items = list(map(self.adopted, reads.fetch(value, "contents", None)))
+        else:
+            index = self.outside.read(index, "contents")
+            items = [
+                item if is_plain(item) else self.value_at(self.outside.read(index, "item", place))
+                for place, item in enumerate(self.outside.values[index])
+            ]
+        if issubclass(kind, dict | MappingProxyType):
+            keys, values = items[: len(items) // 2], items[len(items) // 2 :]
+            pairs = zip(map(self.compared, keys), values, strict=True)
+            return OrderedDict(pairs) if issubclass(kind, OrderedDict) else dict(pairs)
+        base = next(base for base in CONTAINERS if issubclass(kind, base))
+        return base(map(self.compared, items) if base in (set, frozenset) else items)
+
+    def looked_at(self, value: Any, by_identity: bool = False) -> Any:
+        """A value that code written in C may look into: it can reach no unguarded state."""
+        if (kind := type(value)) is Traced and by_identity and value.outer is not None:
+            return self._first_proxies.setdefault(hash(value), value)
+        if kind is Traced or is_plain(value):
+            return value
+        if kind is RunTimeText:
+            self.refuse(RefusalCode.NEEDS_KEY)
+        inside = functools.partial(self.looked_at, by_identity=by_identity)
+        if kind is slice:
+            return slice(*map(inside, (value.start, value.stop, value.step)))
+        if issubclass(kind, type | enum.Enum) or kind in (FunctionType, BuiltinFunctionType):
+            if by_identity or not callable(value) or isinstance(value, type):
+                return value
+        elif issubclass(kind, (*CONTAINERS, numpy.ndarray)) and self._compares_natively(value):
+            value = self.view(value)
+            if isinstance(value, dict | MappingProxyType):
+                pairs = dict.items(value) if isinstance(value, dict) else value.items()
+                return {key: inside(item) for key, item in pairs}
+            base = next((base for base in CONTAINERS if isinstance(value, base)), None)
+            return value if base is None else base(map(inside, base.__iter__(value)))
+        elif kind is MethodType and by_identity:
+            return MethodType(value.__func__, inside(value.__self__))
+        elif kind.__name__.endswith(("dict_keys", "dict_items")) and not self.is_outer(value):
+            return set(map(inside, value))
+        elif (by_identity or issubclass(kind, int | float | str)) and self._compares_natively(
+            value
+        ):
+            compare = reads.inherited(kind, "__eq__")
+            if compare.__objclass__ in (object, int, float, str):
+                return value
+        self.refuse(RefusalCode.PASSES_OBJECT, kind=kind.__name__)
+
+    def compared(self, value: Any) -> Any:
+        """As ``looked_at``, for code that only hashes it or tests it for equality."""
+        return self.looked_at(value, by_identity=True)
+
+    def _compares_natively(self, value: object) -> bool:
+        kind = self.read(value, "type")
+        methods = (self.read(kind, "inherited", name) for name in ("__eq__", "__hash__"))
+        return not any(type(method) is FunctionType for method in methods)
+
+    def refuse_change(self, value: object) -> NoReturn:
+        """Of an outer container, by the name under which the forward found it."""
+        route = self.outside.route(self.outside.index_of(value) or 0)
+        names = [read.key for read in route if type(read.key) is str]
+        if "__globals__" in names or "__closure__" in names:
+            name = names[-1] if "__globals__" in names else "that it captured"
+            self.refuse(RefusalCode.CHANGES_OUTER, name=name)
+        self.refuse(RefusalCode.KEEPS_STATE, name=names[-1] if names else type(value).__name__)
+
+    def escape(self, value: Any, callee: str) -> None:
+        """A graph builds lists and objects anew, so it would miss what the callee does to them."""
+        if type(value) in (Traced, RunTimeText) or is_plain(value) or self.outside.holds(value):
+            return
+        if id(value) in self._escaped or callable(value):
+            return
+        if not isinstance(value, tuple | slice):
+            self._escaped[id(value)] = value, callee
+        items = reads.fetch(value, "contents", None)
+        state = reads.fetch(value, "slot", "__dict__")
+        for item in (
+            *(() if items is ABSENT else items),
+            *(() if state is ABSENT else state.values()),
+        ):
+            self.escape(item, callee)
+
+    def argument(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is Traced:
+            return value.node
+        if kind in _LITERALS:
+            return value
+        if kind is slice:
+            return slice(*map(self.argument, (value.start, value.stop, value.step)))
+        if kind in (tuple, list):
+            return kind(map(self.argument, self.view(value)))
+        if kind is dict and all(type(key) in _LITERALS for key in value):
+            return {key: self.argument(item) for key, item in self.view(value).items()}
+        return self._object(value).node
+
+    def by_reference(self, value: Any) -> Any:
+        """For Python code, and for the caller: they must get an outer list itself, not a copy."""
+        if type(value) not in (list, tuple, dict) or is_plain(value):
+            return value
+        if type(value) is not tuple and (index := self.outside.index_of(value)):
+            return self._looked_up(index, ValueType.SOMETHING)
+        if type(value := self.view(value)) is dict:
+            return {key: self.by_reference(item) for key, item in value.items()}
+        return type(value)(map(self.by_reference, value))
+
+    def _object(self, value: Any) -> Traced:
+        kind = type(value)
+        if (path := self.path_of(value)) is not None:
+            return self.at_path(path, ValueType.SOMETHING)
+        is_fixed = is_plain(value) or issubclass(kind, type | enum.Enum | BuiltinFunctionType)
+        index = self.outside.index_of(value)
+        if is_fixed or (index is None and kind is FunctionType and _holds_nothing(value)):
+            return self.function(primitives.Constant(value), (), ValueType.SOMETHING)
+        if index is not None and kind is not numpy.ndarray:
+            return self._looked_up(index, ValueType.SOMETHING)
+        if kind is RunTimeText:
+            self.refuse(RefusalCode.NEEDS_KEY)
+        if self.is_outer(value) or not _can_be_rebuilt(value):
+            self.refuse(RefusalCode.PASSES_OBJECT, kind=kind.__name__)
+        items = list(tuple.__iter__(value)) if isinstance(value, tuple) else []
+        if isinstance(value, dict):
+            items = list((OrderedDict if isinstance(value, OrderedDict) else dict).items(value))
+        state = {} if (state := reads.fetch(value, "slot", "__dict__")) is ABSENT else dict(state)
+        parts = self.by_reference((state, items))
+        return self.function(primitives.rebuild, (kind, *parts), ValueType.SOMETHING)
+
+
+def _holds_nothing(function: FunctionType) -> bool:
+    """Its closure or its defaults may hold proxies."""
+    return not (function.__closure__ or function.__kwdefaults__) and is_plain(function.__defaults__)
+
+
+def _can_be_rebuilt(value: object) -> bool:
+    if isinstance(value, defaultdict | deque):
+        return False
+    kind = type(value)
+    is_record = hasattr(kind, "__dataclass_fields__") or kind.__name__ == "SimpleNamespace"
+    return isinstance(value, tuple | dict) or (is_record and bool(kind.__dictoffset__))
+
+
+def method_behind(function: Any) -> Any:
+    """The unbound form of a bound method that is written in C. None for a plain function."""
+    owner = function.__self__
+    if owner is None or isinstance(owner, ModuleType | type):
+        return None
+    return None if (found := reads.inherited(type(owner), function.__name__)) is ABSENT else found
+
+
+def join(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
