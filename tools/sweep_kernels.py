@@ -58,7 +58,8 @@ def main() -> int:
         if (runtime := summary["runtime"]) is None:
             result = f"not exported: {summary['export_problem']}"[:300]
         else:
-            mismatches += bool(runtime["float_ops"])
+            is_short = runtime["int8_mac_share"] < summary["int8_mac_share"]
+            mismatches += bool(runtime["float_ops"]) or is_short
             result = (
                 f"planned {summary['int8_mac_share']:.1%}, executed "
                 f"{runtime['int8_mac_share']:.1%}, {summary['ops']['quantized']} ops quantized, "

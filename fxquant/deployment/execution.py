@@ -65,7 +65,8 @@ def _of_lowered_graphs(converted: nn.Module, lowered: nn.Module) -> Iterator[Ker
         for planned, actual in zip(region.variants, after.regions[path].variants, strict=False):
             left = {call_facts(node).name for node in labels.integer_nodes(actual)}
             for row in planned.rows:
-                if row.integer_kernel and (row.group in (None, row.name) or row.name in left):
+                is_own_kernel = row.weight or row.group is None or row.name in left
+                if row.integer_kernel and is_own_kernel:
                     yield Kernel(row.op, row.name not in left, (row.name,))
     for layer in labels.integer_direct_layers(after):
         yield Kernel(layer.layout.kind, type(layer) is not IntegerLayer, (layer.name,))

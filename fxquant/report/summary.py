@@ -99,7 +99,9 @@ def _mac_share(rows: list[Row], total: int) -> float:
 
 def _runtime(name: str, kernels: list[Kernel], listing: Listing) -> Runtime:
     in_float, counts = float_ops(kernels), Counter((k.type, k.is_integer) for k in kernels)
-    rows = [row for row in listing.rows if row.name.removesuffix(".direct") not in in_float]
+    # Only what a kernel is known to compute counts. A weight's use by Python code has its name.
+    confirmed = {op for kernel in kernels for op in kernel.ops}.difference(in_float)
+    rows = [row for row in listing.rows if confirmed & {row.name, row.name.removesuffix(".direct")}]
     return {
         "name": name,
         "int8_mac_share": _mac_share(rows, listing.macs or 0),

@@ -84,3 +84,10 @@ def test_the_runtimes_own_figures_show_what_the_plan_cannot():
     assert {"type": "QLinearConv", "integer": True, "count": 1} in runtime["kernels"]
     assert {"type": "ConvTranspose", "integer": False, "count": 1} in runtime["kernels"]
     assert "25.0%, in onnxruntime" in str(report)
+
+
+def test_an_op_that_no_kernel_is_known_for_does_not_count_as_executed(monkeypatch):
+    model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 64))
+    monkeypatch.setattr(fxquant.Backend, "kernels", lambda *_: [("linear", True, ["0"])])
+    runtime = summary(model, X, "x86", check_export=True)["runtime"]
+    assert runtime["int8_mac_share"] == LAYER / (TABLE + LAYER)
