@@ -9,11 +9,13 @@ import dataclasses
 import functools
 import sys
 import types
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from fxquant.stored import Stored
 from fxquant.util.torch_private import (
@@ -46,7 +48,12 @@ def structural_copy(value: T, *, clone: bool = False, bare: bool = False) -> T:
 
     ``clone`` copies the state inside them too. ``bare`` leaves our attachments out.
     """
-    return _Copier(clone, bare).copy(value)
+    copier = _Copier(clone, bare)
+    new = copier.copy(value)
+    for handle in copier.handles:  # now that it is known which tables of hooks were copied
+        handle.hooks_dict_ref = copier.followed(handle.hooks_dict_ref)
+        handle.extra_dict_ref = tuple(map(copier.followed, handle.extra_dict_ref))
+    return new
 
 
 class _Copier:
@@ -54,6 +61,14 @@ class _Copier:
         self.clone, self.bare = clone, bare
         self.copies: dict[int, Any] = {}
         self.temporaries: list[object] = []  # kept alive, or their ids would be used again
+        self.handles: list[RemovableHandle] = []
+
+    def followed(self, reference: weakref.ref[Any]) -> weakref.ref[Any]:
+        return (
+            weakref.ref(self.copies[id(reference())])
+            if id(reference()) in self.copies
+            else reference
+        )
 
     def copy(self, value: Any) -> Any:
         kind = type(value)
@@ -109,6 +124,10 @@ class _Copier:
             return _clone(value) if self.clone else value
         if type(value) is tuple:
             return tuple(map(self.copy, value))
+        if type(value) is RemovableHandle:
+            self.handles.append(handle := object.__new__(RemovableHandle))
+            vars(handle).update(vars(value))
+            return handle
         if type(value) is set:
             return set(value)
         if isinstance(value, types.MethodType):
