@@ -37,7 +37,7 @@ def in_integers(found):
     return {op for kernel in found for op in kernel.ops}
 
 
-@pytest.mark.parametrize("target", [*RUNTIMES, "x86"])
+@pytest.mark.parametrize("target", [*RUNTIMES, "x86", "reference"])
 def test_each_integer_layer_is_found_among_the_kernels(target):
     needs(target)
     converted = fxquant.convert(calibrated(Small(), x := images(), target=target))
@@ -64,10 +64,12 @@ def test_a_layer_that_the_runtime_leaves_in_float_is_named(target, is_python):
     assert caught[0].filename == __file__
 
 
-@pytest.mark.parametrize("target", ["onnxruntime", "xnnpack", "x86"])
+@pytest.mark.parametrize("target", ["onnxruntime", "xnnpack", "x86", "reference"])
 def test_an_op_without_weights_is_named_too(target):
     needs(target)
     kind, op = ("gelu", nn.GELU()) if target == "onnxruntime" else ("avg_pool", nn.AvgPool2d(2))
+    if target == "reference":
+        kind, op = "elu", nn.ELU()
     boastful = fxquant.Target.named(target).extend("boastful", ops={kind: "integer"})
     model = nn.Sequential(nn.Conv2d(3, 4, 1), op, nn.Conv2d(4, 4, 1))
     converted = fxquant.convert(calibrated(model, x := images(), target=boastful))

@@ -3,7 +3,7 @@
 from pathlib import Path
 from types import MappingProxyType
 
-from fxquant.deployment.protocol import Backend, BackendJob, Runner
+from fxquant.deployment.protocol import Backend, BackendJob, Kernel, KnownRunner, Runner
 from fxquant.stored import keep_version_1_names
 
 keep_version_1_names(globals())
@@ -23,7 +23,8 @@ class Reference(Backend):
     def compile(self, job: BackendJob) -> Runner:
         from fxquant.backends.reference import builder, interpreter
 
-        return interpreter.Interpreter(*builder.build(job)).run
+        built = builder.build(job, chosen := list[Kernel]())
+        return KnownRunner(interpreter.Interpreter(*built).run, chosen)
 
     def owns(self, companion: Path, named: Path) -> bool:
         from fxquant.backends.reference import writing

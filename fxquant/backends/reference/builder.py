@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.backends.captured import label_of
 from fxquant.backends.reference import kernels
 from fxquant.backends.reference.arguments import encode
 from fxquant.backends.reference.document import Document, Encoding, Value
 from fxquant.deployment import capture
-from fxquant.deployment.protocol import BackendJob
+from fxquant.deployment.protocol import BackendJob, Kernel
 from fxquant.errors import ExportError
 from fxquant.layers.integer import IntegerLayer
 from fxquant.prepared.parts import parts_of
@@ -27,7 +28,10 @@ _MOVES = {
 }
 
 
-def build(job: BackendJob) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def build(
+    job: BackendJob, chosen: list[Kernel] | None = None
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """``chosen`` receives a kernel for each op that computes."""
     layers: dict[int, IntegerLayer] = {}  # of the captured copy, by where their codes lie
 
     def note_layers(model: nn.Module) -> None:
@@ -37,7 +41,7 @@ def build(job: BackendJob) -> tuple[dict[str, Any], dict[str, Tensor]]:
     program, document = job.capture(edit=note_layers), Document(job.target)
     with capture.quiet():
         program = program.run_decompositions({})  # no op writes in place after this
-    _Builder(program, document, layers).run(job.input_names)
+    _Builder(program, document, layers, [] if chosen is None else chosen).run(job.input_names)
     return document.finished()
 
 
@@ -47,7 +51,9 @@ class _Builder:
         program: torch.export.ExportedProgram,
         document: Document,
         layers: dict[int, IntegerLayer],
+        chosen: list[Kernel],
     ) -> None:
+        self.chosen = chosen
         self.program, self.document, self.layers = program, document, layers
         self.constants: dict[fx.Node, Any] = {}
         self.weights: dict[fx.Node, kernels.Weight] = {}
@@ -131,12 +137,19 @@ class _Builder:
             if node.args
             else None
         )
-        return kernels.integer_op(
+        result = kernels.integer_op(
             self.document,
             kernels.Call(_name(node), node.target, args, kwargs, shape),
             encoding,
             name,
         )
+        if result:
+            self._note(node, is_integer=True)
+        return result
+
+    def _note(self, node: fx.Node, is_integer: bool) -> None:
+        op = None if _name(node) in (*_MOVES, "relu", "hardtanh", "pad") else label_of(node)
+        self.chosen.append(Kernel(_name(node), is_integer, (op,) if op else ()))
 
     def _moved(self, node: fx.Node, source: fx.Node) -> Value | None:
         value, name, args = self.codes[source], _name(node), list(node.args)
@@ -197,6 +210,7 @@ class _Builder:
                 self.floats[node] = name
             else:
                 self._aten("float", node, node.target, node.args, self.as_float)
+                self._note(node, is_integer=False)
                 self.floats[node] = node.name
         return self.floats[node]
 

@@ -10,14 +10,14 @@ import safetensors.torch
 from fxquant.backends.reference.builder import build
 from fxquant.backends.reference.document import FORMAT
 from fxquant.backends.reference.interpreter import Interpreter
-from fxquant.deployment.protocol import BackendJob, Runner
+from fxquant.deployment.protocol import BackendJob, Kernel, KnownRunner, Runner
 
 _VECTORS = "vectors/"
 _MARK = {"producer": FORMAT}
 
 
 def write(job: BackendJob, path: Path) -> Runner:
-    document, tensors = build(job)
+    document, tensors = build(job, chosen := list[Kernel]())
     if job.options["test_vectors"]:
         values = Interpreter(document, tensors).values(job.inputs)
         tensors |= {_VECTORS + name: value for name, value in values.items()}
@@ -30,7 +30,7 @@ def write(job: BackendJob, path: Path) -> Runner:
     own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     tensor_file.write_bytes(safetensors.torch.save(own, _MARK))
     stored = safetensors.torch.load(tensor_file.read_bytes())
-    return Interpreter(json.loads(graph_file.read_text("utf-8")), stored).run
+    return KnownRunner(Interpreter(json.loads(graph_file.read_text("utf-8")), stored).run, chosen)
 
 
 def is_ours(companion: Path, named: Path) -> bool:
