@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 from torch.fx.immutable_collections import immutable_dict, immutable_list
-from torch.overrides import TorchFunctionMode
 
 from fxquant.ir.facts import facts, op_of
 from fxquant.ir.guards import Guards
-from fxquant.normalize.calls import count_macs, weighted_call
 from fxquant.normalize.constants import fetch
+from fxquant.normalize.macs import MacCounter
 from fxquant.normalize.names import NameBook
 from fxquant.plan.context import Context
 from fxquant.plan.data import ExampleOutput
@@ -56,9 +55,9 @@ def run_example(
     return run
 
 
-class _MacCounter(TorchFunctionMode):
+class _MacCounter(MacCounter):
     def __init__(self, example_run: ExampleRun, weight_paths: dict[int, str]) -> None:
-        super().__init__()
+        super().__init__(self._charge)
         self.example_run, self.weight_paths = example_run, weight_paths
         self.running: list[tuple[str, bool]] = [("", True)]  # names, and whether each is Python
 
@@ -70,17 +69,13 @@ class _MacCounter(TorchFunctionMode):
         finally:
             self.running.pop()
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if macs := count_macs(func, args, kwargs or {}, result):
-            name, is_python = self.running[-1]
-            call = weighted_call(func, args, kwargs or {}) if is_python else None
-            start = call.weight.untyped_storage().data_ptr() if call else 0
-            if start in self.weight_paths:
-                self.example_run.weight_macs[self.weight_paths[start]] += macs
-            else:
-                self.example_run.other_macs[name] += macs
-        return result
+    def _charge(self, macs: int, weight: Tensor | None) -> None:
+        name, is_python = self.running[-1]
+        start = weight.untyped_storage().data_ptr() if is_python and weight is not None else 0
+        if start in self.weight_paths:
+            self.example_run.weight_macs[self.weight_paths[start]] += macs
+        else:
+            self.example_run.other_macs[name] += macs
 
 
 class _InterpretingCompiler(Compiler):

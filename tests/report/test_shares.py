@@ -31,7 +31,8 @@ def summary(model, *example, **options):
 def test_weights_and_products_count_in_any_op(use, is_python):
     table = nn.Parameter(torch.randn(8, 64))
     model = Net(lambda m, x: USES[use](m, m.a(x)), a=nn.Linear(8, 8), table=table)
-    facts = summary(model, X, config=fxquant.Config(keep_python=[Net] * is_python))
+    prepared = fxquant.auto_prepare(model, X, config=fxquant.Config(keep_python=[Net] * is_python))
+    assert (facts := summary(prepared, X)) == summary(prepared)
     assert (facts["weights"], facts["macs"]) == (TABLE + LAYER, len(X) * (TABLE + LAYER))
     assert facts["int8_mac_share"] == facts["int8_weight_share"] == LAYER / (TABLE + LAYER)
 
