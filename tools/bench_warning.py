@@ -78,13 +78,16 @@ def run_case(case: str, photos: Callable[[], Tensor], count: int, repeats: int) 
         warnings.simplefilter("always", fxquant.AccuracyWarning)
         for _ in range(repeats):
             timed(fxquant.calibrate, totals)(prepared, batches)
-        warn_if_ruined(fxquant.convert(prepared), held_out := Arguments.of(example))
+        held_out, converted = Arguments.of(example), fxquant.convert(prepared)
+        dummy = held_out.map(lambda t: torch.randn_like(t[:1]) if t.is_floating_point() else t[:1])
+        for each in (held_out, dummy):
+            warn_if_ruined(converted, each)
     Sample.check = original
     total, check = statistics.median(totals), statistics.median(checks)
     print(
         f"{case}: calibrate {total - check:.1f} s, check {check:.2f} s "
         f"(+{check / (total - check):.0%}); on a held-out batch "
-        f"{Trials(prepared, [held_out.feed]).fidelity().decibels:.1f} dB",
+        f"{Trials(prepared, [held_out.feed]).fidelity()}",
         flush=True,
     )
     for text in {str(w.message) for w in caught if w.category is fxquant.AccuracyWarning}:

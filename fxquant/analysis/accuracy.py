@@ -18,7 +18,6 @@ from fxquant.util.values import Arguments
 _FAR_SHARE = 0.05
 _LOW_BITS = 6
 _FEWEST_STEPS = 8  # of 256
-_REPEATS_MARGIN = 6.0
 _RECALIBRATE = "fxquant.calibrate(prepared, loader) on inputs preprocessed as in deployment"
 
 
@@ -57,10 +56,12 @@ def warn_if_ruined_by_calibration(
         quick = None
         # Rows that were cut out of a batch may be no valid input.
         with contextlib.suppress(Incomparable):
-            if not (first := (trials := Trials(root, glance)).fidelity()).is_ruined():
+            if not (
+                first := (trials := Trials(root, glance, shares_copy=True)).fidelity()
+            ).is_ruined():
                 return
             quick = trials, first
-        trials = quick[0] if quick and glance is whole else Trials(root, whole)
+        trials = Trials(root, whole)
         fidelity = trials.fidelity(watch=(census := Census(trials.store, trials.guesses_weights)))
         if fidelity.is_ruined():
             _warn_of_ruin("the calibration data", fidelity, census, quick or (trials, fidelity), 0)
@@ -107,8 +108,11 @@ def _warn_of_ruin(
 ) -> None:
     """``quick`` is the least data that has shown it, on which the culprits are sought."""
     trials, on_quick = quick
-    if trials.fidelity(()).margin < _REPEATS_MARGIN:
-        raise Incomparable("it gives other outputs each time, even without rounding")
+    if not trials.repeats_itself():
+        trials = Trials(trials.root, trials.calls)
+        if not trials.repeats_itself():
+            raise Incomparable("it gives other outputs each time, even without rounding")
+        on_quick = trials.fidelity()
     blamed = culprits(trials, list(census.sites.values()), on_quick, leniency)
     outcome = "makes the outputs a constant" if fidelity.is_constant else "ruins the outputs"
     text = [f"On {where}, quantization {outcome}: their SQNR is {fidelity}."]

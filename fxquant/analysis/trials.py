@@ -1,6 +1,7 @@
 """Runs throwaway copies of a model with all, some or none of its rounding, and compares them."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -26,6 +27,7 @@ from fxquant.util.values import tensors_in
 Call = Callable[[nn.Module], Any]  # calls the model on some inputs, and can do so again
 # Sees a call of one of the store's modules: its attribute, itself, the arguments and the result.
 Watch = Callable[[str, Any, tuple[Any, ...], dict[str, Any], Any], None]
+_FEWEST_VALUES, _REPEATS_MARGIN = 3, 6.0
 _ROUNDERS = (Quantizer, FixedQuantizer, WeightQuantizer)
 
 
@@ -39,15 +41,19 @@ class Trials:
     If nothing has ever judged those, each is moved within its step, to where float may have been.
     """
 
-    def __init__(self, root: nn.Module, calls: Sequence[Call]) -> None:
+    def __init__(self, root: nn.Module, calls: Sequence[Call], shares_copy: bool = False) -> None:
+        """With ``shares_copy`` it is quicker, but a model that keeps state will look noisy."""
         self.root, self.calls = root, calls
+        self.shares_copy, self.copy = shares_copy, root
         self.store = (parts := parts_of(root, "calibrate")).store
         self.guesses_weights = self.store.is_converted and _has_never_run(parts)
         self.choices: list[choices.Choices] = []
         self.reference: list[list[Tensor]] = []
         self.uses_last_layer = False
         self._take_reference()
-        if not all(self.reference):  # it returns only classes, a loss, or nothing
+        # It may return only classes, a loss or nothing, or on one example a logit near zero.
+        fewest = _FEWEST_VALUES if self.store.is_converted else 1
+        if any(sum(map(Tensor.numel, outputs)) < fewest for outputs in self.reference):
             self.uses_last_layer = True
             self._take_reference()
 
@@ -68,6 +74,9 @@ class Trials:
         before = worst_fidelity([p[:1] for p in partings], [p[1:] for p in partings])
         return min(found, before or found, key=lambda each: each.rank)
 
+    def repeats_itself(self) -> bool:
+        return self.fidelity(()).margin > _REPEATS_MARGIN
+
     def _run(
         self,
         modes: Sequence[TorchFunctionMode],
@@ -78,19 +87,21 @@ class Trials:
 
         def see(attribute: str, module: Any, args: Any, kwargs: Any, result: Any) -> None:
             if self.uses_last_layer and isinstance(module, Layer | IntegerLayer):
-                last[:] = [result.clone()]
+                is_scant = self.store.is_converted and result.numel() < _FEWEST_VALUES
+                last[:] = _floats_in(args[0] if is_scant else result)
             if watch is not None:
                 watch(attribute, module, args, kwargs, result)
 
         try:
-            with _undisturbing():
-                model = _sandbox(self.root)
-                store = parts_of(model, "calibrate").store
+            with _undisturbing(), contextlib.ExitStack() as hooks:
+                if self.copy is self.root or not self.shares_copy:
+                    self.copy = _sandbox(self.root)
+                store = parts_of(model := self.copy, "calibrate").store
                 _round_only(store, rounding)
                 if self.guesses_weights and rounding is not None:
                     _unround_weights(store, rounding)
                 if watch is not None or self.uses_last_layer:
-                    _attach(store, see)
+                    _attach(store, see, hooks)
                 for call, mode in zip(self.calls, modes, strict=True):
                     with mode:
                         result = call(model)
@@ -162,9 +173,8 @@ def _unround_weights(store: Store, rounding: Collection[str]) -> None:
             layer.codes = layer.codes + (shifts - 0.5) * (2 if layer.format.bits == 1 else 1)
 
 
-def _attach(store: Store, watch: Watch) -> None:
+def _attach(store: Store, watch: Watch, hooks: contextlib.ExitStack) -> None:
     for attribute, module in child_table(store).items():
         if isinstance(module, Quantizer | FixedQuantizer | Layer | IntegerLayer):
-            module.register_forward_hook(
-                lambda *call, attribute=attribute: watch(attribute, *call), with_kwargs=True
-            )
+            hook = functools.partial(watch, attribute)
+            hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))

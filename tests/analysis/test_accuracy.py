@@ -194,6 +194,26 @@ def test_the_check_disturbs_neither_state_nor_generators():
     torch.testing.assert_close(after(True), after(False), rtol=0, atol=0)
 
 
+def test_a_model_that_keeps_state_is_judged_from_equal_states():
+    def summing(net, x):
+        net.total += 1
+        return net.body(x) * net.total
+
+    for body, is_ruined in ((mlp(), False), (ruinous(), True)):
+        (model := Net(summing, body=body)).register_buffer("total", torch.zeros(()))
+        if is_ruined:
+            assert "'body.2'" in told(calibrated, model, [X])
+        else:
+            calibrated(model, [X])
+
+
+def test_one_logit_near_zero_is_no_ruin():
+    model = mlp(1)
+    model[4].bias.data -= model(X[:1]).item() + 1e-6
+    check_example(calibrated(model, [X]), X[:1])
+    assert "another scale" in told(check_example, calibrated(model, [X * 255]), X[:1])
+
+
 def test_rows_that_cannot_be_cut_out_are_run_whole():
     model = Net(lambda net, x: net.body(x.reshape(4096, 16)), body=mlp())
     calibrated(model, [torch.randn(2048, 32)])
