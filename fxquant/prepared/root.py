@@ -7,11 +7,10 @@ from typing import Any, Self
 from torch import Tensor, fx, nn
 
 from fxquant.errors import ModelError
-from fxquant.prepared import checkpoints, toggles
+from fxquant.prepared import checkpoints, graph_view, toggles
 from fxquant.prepared.parts import PARTS, Parts, own_parts, parts_of
-from fxquant.prepared.program import Program
+from fxquant.prepared.region import Region
 from fxquant.prepared.store import STORE
-from fxquant.trace import primitives
 from fxquant.util.subclassing import Mixin, extend
 from fxquant.util.torch_private import (
     CODE_ATTRIBUTE,
@@ -42,9 +41,9 @@ class _GraphView(ReplicatesAsModule, fx.GraphModule):
             return nn.Module.__getattr__(self, name)
         except AttributeError:
             if name in ("graph", GRAPH_ATTRIBUTE):
-                return _current_program(self).graph
+                return graph_view.graph_of(_region(self))
             if name in ("code", CODE_ATTRIBUTE):
-                return _current_program(self).code
+                return graph_view.code_of(_region(self))
             if name == "meta":
                 return vars(self).setdefault(name, {})
             raise
@@ -52,13 +51,19 @@ class _GraphView(ReplicatesAsModule, fx.GraphModule):
     def _users_own(self, name: str) -> Any:
         return vars(self)[name] if name in vars(self) else self.__getattr__(name)
 
-    graph = property(
-        lambda self: self._users_own("graph"), lambda self, v: vars(self).update(graph=v)
-    )
+    def _set_graph(self, value: object) -> None:
+        if "graph" in vars(self) or not isinstance(value, fx.Graph):
+            vars(self)["graph"] = value
+        elif value is self.graph:  # as in `model.graph = some_pass(model.graph)`
+            graph_view.refuse_edits(_region(self))
+        else:
+            graph_view.refuse()
+
+    graph = property(lambda self: self._users_own("graph"), _set_graph)
     code = property(lambda self: self._users_own("code"), lambda self, v: vars(self).update(code=v))
 
     def recompile(self) -> Any:
-        _current_program(self).compile()
+        graph_view.refuse_edits(_region(self))
 
     def print_readable(self, print_output: bool = True, *args: Any, **kwargs: Any) -> str:
         """The code of each graph that the model runs in its present mode."""
@@ -83,16 +88,8 @@ class _GraphView(ReplicatesAsModule, fx.GraphModule):
         nn.Module.__init__(self)
 
 
-def _current_program(root: nn.Module) -> Program:
-    region = parts_of(root, "graph").regions[""]
-    variant = region.usual_variant()
-    if variant is not None and variant.program is not None:
-        return variant.program
-    graph = fx.Graph()  # one call of the Python forward
-    arguments = [graph.placeholder(name) for name in region.signature.names]
-    forward = graph.create_node("get_attr", "forward")
-    graph.output(graph.call_function(primitives.call, (forward, *arguments)))
-    return Program(graph)
+def _region(root: nn.Module) -> Region:
+    return parts_of(root, "graph").regions[""]
 
 
 def _move_store(root: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
