@@ -18,7 +18,7 @@ from fxquant.layers.affine import fake_quantize
 from fxquant.layers.weighted import LayerCall
 from fxquant.prepared.parts import trainable_parts
 from fxquant.stored import Stored
-from fxquant.util import files, terminal
+from fxquant.util import files, interrupts, terminal
 from fxquant.util.values import tensors_in
 
 _NO_NOISE_DB = 200.0
@@ -172,7 +172,7 @@ def compare(
     parts = trainable_parts(prepared, "compare")
     switches = parts.store.switches
     tallies, output = defaultdict[str, _Tally](_Tally), _Ratio()
-    with evaluating(parts.root):
+    with interrupts.restoring(), evaluating(parts.root):
         for index, batch in batches.numbered(loader, "Comparing", max_batches):
             with listening(switches, False, lambda call: tallies[call.layer.name].see_float(call)):
                 exact = batches.feed(prepared, batch, forward, index)

@@ -9,19 +9,21 @@ from torch import Tensor, nn
 from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.switches import Switches
 from fxquant.layers.weighted import LayerCall
+from fxquant.util.interrupts import undone_by
 
 
 @contextlib.contextmanager
 def evaluating(root: nn.Module) -> Iterator[None]:
     was_training, modes = root.training, {module: module.training for module in root.modules()}
-    try:
-        root.eval()
-        with torch.no_grad():
-            yield
-    finally:
+
+    def restore() -> None:
         root.train(was_training)
         for module, mode in modes.items():
             module.training = mode
+
+    with undone_by(restore), torch.no_grad():
+        root.eval()
+        yield
 
 
 @contextlib.contextmanager
@@ -32,9 +34,10 @@ def listening(
     on_tensor: Callable[[Quantizer, Tensor, int | None], None] = lambda *_: None,
 ) -> Iterator[None]:
     before = switches.on_layer, switches.on_tensor
-    switches.on_layer, switches.on_tensor = on_layer, on_tensor
-    try:
-        with switches.held_at(quantizing, observing=False):
-            yield
-    finally:
+
+    def restore() -> None:
         switches.on_layer, switches.on_tensor = before
+
+    with undone_by(restore), switches.held_at(quantizing, observing=False):
+        switches.on_layer, switches.on_tensor = on_layer, on_tensor
+        yield

@@ -19,7 +19,7 @@ from fxquant.layers.weighted import Layer
 from fxquant.prepared import distributed
 from fxquant.prepared.parts import Parts, parts_of
 from fxquant.prepared.store import Store
-from fxquant.util import randomness, warning_filters
+from fxquant.util import interrupts, randomness, warning_filters
 from fxquant.util.copying import structural_copy
 from fxquant.util.torch_private import buffer_table, child_table
 from fxquant.util.values import tensors_in
@@ -93,7 +93,7 @@ class Trials:
                 watch(attribute, module, args, kwargs, result)
 
         try:
-            with _undisturbing(), contextlib.ExitStack() as hooks:
+            with interrupts.restoring(), _undisturbing(), contextlib.ExitStack() as hooks:
                 if self.copy is self.root or not self.shares_copy:
                     self.copy = _sandbox(self.root)
                 store = parts_of(model := self.copy, "calibrate").store

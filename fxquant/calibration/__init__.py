@@ -23,6 +23,7 @@ from fxquant.prepared.layer_calls import eval_layer_calls
 from fxquant.prepared.parts import trainable_parts
 from fxquant.prepared.region import Region
 from fxquant.prepared.store import Store
+from fxquant.util import interrupts
 
 _METHODS = ("mse", "percentile", "minmax")
 
@@ -75,7 +76,7 @@ def calibrate(
         raise CalibrationError(f"Unknown method {method!r}. {suggest(str(method), _METHODS)}")
     sample = Sample(parts.root, forward)
     keeps_sample = check_accuracy or has_passthrough_rules(parts)
-    with evaluating(parts.root):
+    with interrupts.restoring(), evaluating(parts.root):
         with undone_on_error(store):
             run = _Calibration(store, parts.regions.values(), method, tune_weights, balance)
             with listening(store.switches, False, run.see_layer, run.see_tensor):

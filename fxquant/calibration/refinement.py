@@ -20,6 +20,7 @@ from fxquant.errors import NotCalibratedError
 from fxquant.layers.switches import Switches
 from fxquant.layers.weighted import Layer, LayerCall
 from fxquant.prepared.parts import trainable_parts
+from fxquant.util import interrupts
 
 _MOST_COLUMNS = 16384  # the covariance of a wider layer would not fit in memory
 
@@ -60,7 +61,7 @@ def refine(
     parts = trainable_parts(prepared, "refine")
     switches = parts.store.switches
     batches.refuse_iterator(loader, "refine")
-    with undone_on_error(parts.store), evaluating(parts.root):
+    with interrupts.restoring(), undone_on_error(parts.store), evaluating(parts.root):
         calls: dict[Layer, int] = {}
 
         def count(call: LayerCall) -> None:

@@ -17,6 +17,7 @@ from fxquant.layers.weighted import Layer
 from fxquant.prepared import header
 from fxquant.prepared.parts import Parts, parts_of, trainable_parts
 from fxquant.prepared.usage import Usage
+from fxquant.util import interrupts
 from fxquant.util.copying import structural_copy
 from fxquant.util.torch_private import (
     child_table,
@@ -45,10 +46,10 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
         True
     """
     model = structural_copy(trainable_parts(prepared, "convert").root, clone=True)
-    model.cpu().eval()
     parts = parts_of(model, "convert")
-    parts.recipe = recipes.recipe_of(parts)
-    with torch.no_grad():
+    with interrupts.restoring(), torch.no_grad():
+        model.cpu().eval()
+        parts.recipe = recipes.recipe_of(parts)
         built = [region for region in parts.regions.values() if region.variants]
         if baking.bake_computed_weights(model):  # the graphs still compute those weights
             for region in built:

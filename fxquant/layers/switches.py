@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fxquant.layers import state
 from fxquant.layers.state import Flag, State
+from fxquant.util.interrupts import undone_by
 
 
 class Switch(enum.IntEnum):
@@ -68,15 +69,17 @@ class Switches(State):
     def held_at(self, quantizing: bool, observing: bool) -> Iterator[None]:
         """Set two switches for a block. A device then skips the work that it would throw away."""
         earlier, values = self.held, self.values[:2].clone()
-        try:
-            self.hold(quantizing, observing)
-            yield
-        finally:
+
+        def release() -> None:
             self.held = earlier
             if state.is_on_host(values):
                 state.write(self.values, 0, values.tolist())
             else:
                 self.values[:2].copy_(values)
+
+        with undone_by(release):
+            self.hold(quantizing, observing)
+            yield
 
     def _to_data(self) -> dict[str, Any]:
         return super()._to_data() | {"on_tensor": None, "on_layer": None, "held": None}

@@ -1,5 +1,6 @@
 """Attaches a store, regions and a compiler to a copy of the user's model."""
 
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
@@ -23,9 +24,7 @@ from fxquant.spec.formats import WeightFormat
 from fxquant.trace import leaves
 from fxquant.trace.attributes import join
 from fxquant.trace.exclusions import TraceExclusions
-from fxquant.util.torch_private import (
-    parameter_table,
-)
+from fxquant.util.torch_private import child_table, parameter_table
 
 C = TypeVar("C", bound=Compiler)
 _HOOKED = ("_orig", "_g", "_v")  # what pruning and the norm hooks compute a weight from
@@ -61,6 +60,21 @@ def attach(
     store.train(model.training)
     make_root(parts)
     return compiler
+
+
+def detacher(model: nn.Module) -> Callable[[], None]:
+    """A function that takes back what ``attach`` will do to ``model``, however far it gets."""
+    cls, attributes = type(model), [(vars(m), dict(vars(m))) for m in model.modules()]
+
+    def detach() -> None:
+        model.__class__ = cls
+        child_table(model).pop(STORE, None)
+        for live, earlier in attributes:
+            live.update(earlier)
+            for name in live.keys() - earlier.keys():
+                del live[name]
+
+    return detach
 
 
 def _needs_region(module: nn.Module, path: str) -> bool:

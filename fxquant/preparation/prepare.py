@@ -30,6 +30,7 @@ from fxquant.spec.selection import Selection
 from fxquant.spec.targets import Target
 from fxquant.trace.attributes import join
 from fxquant.trace.exclusions import TraceExclusions
+from fxquant.util import interrupts
 from fxquant.util.authors import source_of, user_frames
 from fxquant.util.copying import structural_copy
 from fxquant.util.torch_private import (
@@ -104,17 +105,9 @@ def auto_prepare(
                 PatternWarning,
                 stacklevel=2,
             )
-    if inplace:  # only now that all has gone well on a copy
-        trial = compiler
-        compiler = job.assemble(
-            model,
-            trial.context.example_outputs,
-            trial.exclusions.python,
-            trial.example_run,
-            trial.names,
-        )
-        compiler.notes = trial.notes
     compiler.call_site = next(map(source_of, user_frames()), None)
+    if inplace:  # only now that all has gone well on a copy
+        compiler = job.repeat_in_place(compiler)
     return compiler.parts.root  # type: ignore[return-value]
 
 
@@ -137,11 +130,23 @@ class Job:
         example_run = None
         exclusions = self._exclusions(python)
         if example is not None:
-            example_run = run_example(self.model, example, context, exclusions, names)
+            with interrupts.restoring():
+                example_run = run_example(self.model, example, context, exclusions, names)
         prepared = structural_copy(self.model, clone=self.copy)
         return self.assemble(
             prepared, context.example_outputs, exclusions.python, example_run, names
         )
+
+    def repeat_in_place(self, trial: Compiler) -> Compiler:
+        outputs, python = trial.context.example_outputs, trial.exclusions.python
+        detach = assembly.detacher(self.model)
+        try:
+            compiler = self.assemble(self.model, outputs, python, trial.example_run, trial.names)
+        except BaseException:  # such as Ctrl-C
+            detach()
+            raise
+        compiler.notes, compiler.call_site = trial.notes, trial.call_site
+        return compiler
 
     def assemble(
         self,
@@ -157,7 +162,8 @@ class Job:
         compiler.example_run = example_run
         if decisions is not None:
             compiler.follow(decisions)
-        compiler.complete((decisions or example_run or ExampleRun()).called)
+        with interrupts.restoring():
+            compiler.complete((decisions or example_run or ExampleRun()).called)
         return compiler
 
 

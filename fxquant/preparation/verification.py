@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fxquant.errors import ModelError, first_line
 from fxquant.prepared.parts import own_parts
 from fxquant.prepared.store import STORE
-from fxquant.util import randomness, warning_filters
+from fxquant.util import interrupts, randomness, warning_filters
 from fxquant.util.copying import structural_copy
 from fxquant.util.values import Arguments, tensors_in
 
@@ -78,6 +78,7 @@ class Verifier:
         parts = own_parts(sandbox)
         in_float = parts.store.switches.held_at(False, False) if parts else contextlib.nullcontext()
         with (
+            interrupts.restoring(),
             in_float,
             randomness.kept(),
             warning_filters.ignored(),

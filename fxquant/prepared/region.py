@@ -22,6 +22,7 @@ from fxquant.prepared.weights import Weight
 from fxquant.stored import Stored
 from fxquant.trace.primitives import CheckFailed
 from fxquant.trace.signature import Signature
+from fxquant.util import interrupts
 from fxquant.util.copying import Attachment, Owned, structural_copy
 from fxquant.util.exceptions import also_a
 from fxquant.util.torch_private import buffer_table, child_table
@@ -114,10 +115,11 @@ class Region(Attachment, Stored):
         return next(filter(is_usual, self.variants), None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # A training framework may go past the root, straight to its children.
-        if "." in self.path or not self.interception.store.training:
-            return self._run(args, kwargs)
-        return self.step.run(self._run, args, kwargs)
+        with interrupts.restoring():
+            # A training framework may go past the root, straight to its children.
+            if "." in self.path or not self.interception.store.training:
+                return self._run(args, kwargs)
+            return self.step.run(self._run, args, kwargs)
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = None if self.refusal else self.signature.bind(args, kwargs)

@@ -1,6 +1,7 @@
 """The one door to torch's private names. Each has a test, so a change in torch shows here first."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
@@ -16,6 +17,7 @@ from torch.nn.utils.spectral_norm import (
 )
 from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils import checkpoint
+from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Hooks = dict[int, Callable[..., Any]]
@@ -187,8 +189,17 @@ def is_in_backward() -> bool:
 
 
 def hidden_from_compiler(function: Function) -> Function:
-    """As ``torch.compiler.disable``, which would import the whole compiler at once."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    """As ``torch.compiler.disable``, but it never imports the compiler.
+
+    That takes seconds, and Ctrl-C in the middle of it leaves torch unable to compile.
+    """
+    hidden = torch._disable_dynamo(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (hidden if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return call  # type: ignore[return-value]
 
 
 def constant_for_compiler(function: Function) -> Function:
@@ -239,6 +250,42 @@ def checkpoint_entries() -> list[tuple[object, str]]:
     name = "_checkpoint_without_reentrant_generator"
     name = f"{name}_impl" if hasattr(checkpoint, f"{name}_impl") else name
     return [(checkpoint, name), (checkpoint.CheckpointFunction, "apply")]
+
+
+def function_modes() -> list[Any]:
+    """This thread's torch function modes, outermost first."""
+    count = torch._C._len_torch_function_stack()
+    return [torch._C._get_function_stack_at(i) for i in range(count)] if count else []
+
+
+def set_function_modes(modes: Sequence[Any]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees this thread's ATen ops. A ``with`` block would also set flags of the whole process."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # which would import the whole compiler
+
+    def start(self) -> None:
+        torch._C._push_on_torch_dispatch_stack(self)
+
+    def stop(self) -> None:
+        """Does nothing unless it is the innermost mode."""
+        count = torch._C._len_torch_dispatch_stack()
+        if count and torch._C._get_dispatch_stack_at(count - 1) is self:
+            torch._C._pop_torch_dispatch_stack(None)
+
+
+def argument_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
 
 
 def cpu_has_vnni() -> bool:

@@ -54,6 +54,33 @@ def test_the_base_classes():
         assert isinstance(operator, private.OPERATOR_TYPES)
 
 
+def test_the_stack_of_function_modes():
+    with torch.device("meta"), torch.device("cpu"):
+        modes = private.function_modes()
+    assert private.function_modes() == []
+    with TorchFunctionMode() as outer, TorchFunctionMode() as inner:
+        both = private.function_modes()
+        private.set_function_modes(modes)
+        restored = private.function_modes()
+        private.set_function_modes(both)
+    assert both == [outer, inner] and restored == modes != []
+
+
+def test_a_dispatch_mode_sees_ops_from_start_to_stop():
+    class Names(private.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(private.argument_names(func))
+            return func(*args, **(kwargs or {}))
+
+    seen, mode, x = [], Names(), torch.ones(2)
+    mode.start()
+    x.add(x)
+    mode.stop()
+    mode.stop()
+    x.neg()
+    assert seen == [["self", "other", "alpha"]]
+
+
 def test_hooks():
     layer, seen = nn.Linear(2, 2), []
     handle = layer.register_forward_pre_hook(lambda *call: seen.append(call), with_kwargs=True)
