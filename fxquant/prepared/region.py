@@ -1,6 +1,7 @@
 """Stands in for a module's forward, and picks the graph that is right for each call."""
 
 import inspect
+import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,6 +27,9 @@ from fxquant.util import interrupts
 from fxquant.util.copying import Attachment, Owned, structural_copy
 from fxquant.util.exceptions import also_a
 from fxquant.util.torch_private import buffer_table, child_table
+
+# Building numbers the ops and adds to the store, so threads take turns.
+_building = threading.RLock()
 
 
 @dataclass(eq=False)
@@ -110,8 +114,9 @@ class Region(Attachment, Stored):
             fits_call = all(self.signature.usual_answer(q) == answer for q, answer in answers)
             return fits_call and variant.guards.fit_model()
 
-        if self.builder is not None and not (self.refusal or any(map(is_usual, self.variants))):
-            self.builder.build_usual(self)
+        with _building:
+            if self.builder is not None and not (self.refusal or any(map(is_usual, self.variants))):
+                self.builder.build_usual(self)
         return next(filter(is_usual, self.variants), None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -173,12 +178,18 @@ class Region(Attachment, Stored):
             stacklevel=2,
         )
 
-    def _variant_for(self, arguments: dict[str, Any]) -> Variant | None:
+    def _fitting(self, arguments: dict[str, Any]) -> Variant | None:
         for variant in self.variants:
             if variant.guards.fit_model() and variant.guards.fit_arguments(arguments):
                 return variant
+        return None
+
+    def _variant_for(self, arguments: dict[str, Any]) -> Variant | None:
+        if (variant := self._fitting(arguments)) is not None:
+            return variant
         if self.builder is not None:
-            return self.builder.build_for_call(self, arguments)
+            with _building:
+                return self._fitting(arguments) or self.builder.build_for_call(self, arguments)
         fitting = (v for v in self.variants if v.program and v.guards.fit_arguments(arguments))
         if (outdated := next(fitting, None)) is not None:
             warnings.warn(

@@ -98,6 +98,14 @@ def test_each_thread_gets_its_own_answer(forward, finish, pool):
     assert all(y.equal(model(x)) for x, y in zip(inputs, got, strict=True))
 
 
+def test_threads_that_need_a_new_graph_build_it_once(pool):
+    prepared = calibrated(network(straight), X)
+    variants = parts_of(prepared, "test").regions[""].variants
+    count, prepared.scale = len(variants), 0.5
+    got = list(pool.map(prepared, [X] * 8))
+    assert len(variants) == count + 1 and all(y.equal(prepared(X)) for y in got)
+
+
 def test_threads_that_need_the_same_module_add_it_once(pool):
     def build():
         with pytest.raises(threading.BrokenBarrierError):
