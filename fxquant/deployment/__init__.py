@@ -1,14 +1,21 @@
 """``export`` and ``lower``: hand a converted model to a back end, and check what comes back."""
 
+import dataclasses
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from fxquant.deployment import registry
-from fxquant.deployment.agreement import check_agreement
-from fxquant.deployment.capture import check_example
+from fxquant.analysis.accuracy import warn_if_ruined
+from fxquant.deployment import notes, registry
+from fxquant.deployment.agreement import check_agreement, on_tensors
+from fxquant.deployment.call import Call
+from fxquant.deployment.execution import warn_of_float_layers
+from fxquant.deployment.exporters import ONE_AT_A_TIME
 from fxquant.deployment.lowered import Lowered, compile_checked
 from fxquant.deployment.protocol import BackendJob
+from fxquant.deployment.registry import Installed
+from fxquant.deployment.survey import Survey
 from fxquant.errors import ExportError, ModelError
 from fxquant.prepared.parts import Parts, parts_of
 from fxquant.util import files
@@ -26,7 +33,7 @@ def export(
     test_vectors: bool = False,
     **options: Any,
 ) -> None:
-    """Write a converted model, once the file has been checked on the example.
+    """Write a converted model, once the file has been run and compared with it.
 
     Args:
         converted: What ``convert`` returned.
@@ -39,7 +46,8 @@ def export(
 
     Raises:
         ExportError: The format cannot hold the model, the runtime disagrees with it, or the file
-            cannot be written. Earlier files are then as they were.
+            cannot be written. Earlier files are then as they were. No graph holds state, a branch
+            on a free size, or a Python number that the model computes and returns.
         MissingExtraError: The runtime is not installed.
         ModelError: The model is not a converted one, or it rejects the example.
 
@@ -52,6 +60,8 @@ def export(
         >>> fxquant.export(fxquant.convert(prepared), folder / "model.onnx", x, dynamic_batch=True)
     """
     parts, example = _checked(converted, example_inputs, "export")
+    with ONE_AT_A_TIME:
+        survey = Survey(parts.root, example)
     path = files.user_path(path)
     installed = registry.for_file(path, parts.target)
     flags = {
@@ -65,15 +75,12 @@ def export(
         if not path.parent.is_dir() or path.is_dir():
             raise ExportError(f"{path} cannot be written. Name a file in a folder that exists.")
         with (
+            ONE_AT_A_TIME,
             installed.importing(f"Writing {path.suffix} files"),
             files.staged(path, lambda companion: installed.backend.owns(companion, path)) as place,
         ):
-            run = installed.backend.write(job, place)
-            if not place.is_file():
-                raise ExportError(f"The back end {installed.name} wrote no {path.name}. Fix it.")
-            if run is not None:
-                check_agreement(job.model, example, run(job.inputs), path.name)
-            del run  # it may hold the file open
+            _write_checked(installed, job, survey, place)
+            warn_if_ruined(parts.root, example)
     except OSError as error:
         raise ExportError(
             f"{path} cannot be written: {error.strerror or error}. Choose another name or place."
@@ -83,10 +90,12 @@ def export(
 def lower(converted: nn.Module, example_inputs: Any) -> nn.Module:
     """Return a module that is called like the model, and runs on the target's runtime.
 
+    It has its own copy of the model's state, and any thread may call it.
+
     Args:
         converted: What ``convert`` returned.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. The runtime
-            is checked on it.
+            is checked on it, and on inputs of its shapes from the calibrated ranges.
 
     Raises:
         ExportError: The runtime cannot run the model, or disagrees with it.
@@ -102,14 +111,42 @@ def lower(converted: nn.Module, example_inputs: Any) -> nn.Module:
         torch.Size([8, 2])
     """
     parts, example = _checked(converted, example_inputs, "lower")
-    compiled = compile_checked(parts.root, example)
-    return compiled if isinstance(compiled, nn.Module) else Lowered(parts.root, example, compiled)
+    example = dataclasses.replace(example, opens_objects=True)
+    with ONE_AT_A_TIME:
+        compilation = compile_checked(parts.root, Survey(parts.root, example))
+        warn_of_float_layers(compilation.job, compilation.installed.backend, compilation.run)
+        warn_if_ruined(parts.root, example)
+        if isinstance(compilation.run, nn.Module):
+            return compilation.run
+        return Lowered(parts.root, example, compilation)
 
 
-def _checked(converted: nn.Module, example_inputs: object, caller: str) -> tuple[Parts, Arguments]:
+def _checked(converted: nn.Module, example_inputs: object, caller: str) -> tuple[Parts, Call]:
     parts = parts_of(converted, caller)
     if not parts.store.is_converted:
         raise ModelError(f"{caller}() got a prepared model. Pass it fxquant.convert(prepared).")
-    example = Arguments.of(example_inputs).map(lambda tensor: tensor.detach().cpu())
-    check_example(parts.root, example)
-    return parts, example
+    given = Arguments.of(example_inputs)
+    return parts, Call(given.args, given.kwargs).map(lambda tensor: tensor.detach().cpu())
+
+
+def _write_checked(installed: Installed, job: BackendJob, survey: Survey, place: Path) -> None:
+    try:
+        run = installed.backend.write(job, place)
+    except ExportError:
+        if survey.example.captures:  # state may be what the back end has stumbled over
+            survey.complete()
+            survey.refuse_what_no_graph_holds(is_file=True)
+        raise
+    if not place.is_file():
+        raise ExportError(f"The back end {installed.name} wrote no {place.name}. Fix it.")
+    if run is None and not survey.example.captures:
+        return  # it holds the model itself, not a graph of it
+    survey.complete()
+    survey.refuse_what_no_graph_holds(is_file=True)
+    if run is None:
+        gaps = [f"the back end {installed.name} cannot run it here, so nothing was compared"]
+    else:
+        gaps = check_agreement(survey, on_tensors(run), place.name)
+    notes.warn_of_gaps(place.name, gaps)
+    warn_of_float_layers(job, installed.backend, run)
+    notes.warn_of_left_out(place.name, survey.left_out())

@@ -21,6 +21,10 @@ class Installed:
     package: str
     backend: Backend
 
+    @property
+    def is_built_in(self) -> bool:
+        return self.package == _OWN_PACKAGE
+
     @contextlib.contextmanager
     def importing(self, purpose: str) -> Iterator[None]:
         """A back end imports its runtime on use. This says what to install if it cannot."""
@@ -29,7 +33,7 @@ class Installed:
         except ImportError as error:
             if isinstance(error, MissingExtraError) or not (extra := self.backend.extra):
                 raise
-            if self.package == _OWN_PACKAGE:
+            if self.is_built_in:
                 raise MissingExtraError.of(extra, purpose, error) from error
             raise MissingExtraError(
                 f"{purpose} needs the package '{error.name}', which is not installed. "

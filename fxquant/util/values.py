@@ -1,8 +1,12 @@
 """Helpers for the nested values that models take and return."""
 
+import contextlib
+import copy
 import dataclasses
-from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+import enum
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Mapping, MutableMapping
 from typing import Any
 
 import numpy
@@ -10,6 +14,9 @@ from torch import Tensor
 
 from fxquant.errors import ModelError
 from fxquant.stored import Stored
+
+_PLAIN = frozenset({type(None), bool, int, float, str})
+_DEEPEST_OBJECT = 10  # beyond it, a logger would lead to every other
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,19 +81,108 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
     return OrderedDict(mapped) if isinstance(value, OrderedDict) else mapped
 
 
-def structure_of(value: object) -> Hashable:
+def map_leaves(
+    value: Any, function: Callable[[Any], Any], objects: bool = True, outer: tuple[int, ...] = ()
+) -> Any:
+    """A copy of nested containers, of the same classes, with each leaf replaced.
+
+    With ``objects``, a plain object that holds tensors, such as a cache, is a container too.
+    """
+    if isinstance(value, Tensor) or type(value) in _PLAIN or id(value) in outer:
+        return function(value)
+    outer = (*outer, id(value))
+
+    def inner(item: Any) -> Any:
+        return map_leaves(item, function, objects, outer)
+
+    if isinstance(value, list | tuple):
+        items = [inner(item) for item in value]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, deque) and objects:
+        return deque(map(inner, value), value.maxlen)
+    if isinstance(value, Mapping):
+        mapped = {key: inner(item) for key, item in value.items()}
+        if type(value) is dict or not isinstance(value, MutableMapping):
+            return mapped
+        new = copy.copy(value)
+        for key, item in mapped.items():
+            new[key] = item
+        return new
+    if _is_record(value) or (objects and _holds_tensor(value, outer[:-1])):
+        new = copy.copy(value)
+        for name, item in _attributes(value).items():
+            object.__setattr__(new, name, inner(item))
+        return new
+    return function(value)
+
+
+def leaves_in(value: Any, objects: bool = True) -> list[Any]:
+    """What ``map_leaves`` visits, in its order."""
+    leaves: list[Any] = []
+    map_leaves(value, lambda leaf: leaves.append(leaf) or leaf, objects)  # type: ignore[func-returns-value]
+    return leaves
+
+
+def objects_with_tensors(value: Any) -> list[Any]:
+    """The objects in nested containers that hold tensors which ``tensors_in`` does not find."""
+    return [leaf for leaf in leaves_in(value, objects=False) if _holds_tensor(leaf, ())]
+
+
+def copied_object(leaf: Any) -> Any:
+    """A copy of a plain object, to which a model may write. Anything else is returned as it is."""
+    if type(leaf) in _PLAIN or not _attributes(leaf):
+        return leaf
+    try:
+        return copy.deepcopy(leaf)
+    except (TypeError, copy.Error):  # it holds a lock or an open file
+        return leaf
+
+
+def _attributes(value: object) -> dict[str, Any]:
+    """Of an object that is data. A layer, a function or a class has none."""
+    if isinstance(value, Tensor | types.ModuleType | enum.Enum) or (
+        callable(value) and not _is_record(value)
+    ):
+        return {}
+    found = dict(getattr(value, "__dict__", {}))
+    for cls in type(value).__mro__:
+        for name, slot in vars(cls).items() if "__slots__" in vars(cls) else ():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # not set
+                    found[name] = slot.__get__(value)
+    return found
+
+
+def _holds_tensor(value: object, outer: tuple[int, ...]) -> bool:
+    seen, pending = set(outer), [value]
+    while pending:
+        if isinstance(item := pending.pop(), Tensor) and item is not value:
+            return True
+        if type(item) not in _PLAIN and id(item) not in seen:
+            seen.add(id(item))
+            if isinstance(item, dict | list | tuple | deque):
+                pending += item.values() if isinstance(item, dict) else item
+            else:
+                pending += _attributes(item).values()
+    return False
+
+
+def structure_of(value: object, outer: tuple[int, ...] = ()) -> Hashable:
     """Equal for values that differ at most in their tensors' elements."""
     if isinstance(value, Tensor):
         return value.shape, value.dtype
+    if type(value) in _PLAIN:
+        return type(value), repr(value) if value != value else value  # NaN equals nothing
+    if id(value) in outer:
+        return outer.index(id(value))
+    outer = (*outer, id(value))
+    if isinstance(value, list | tuple | set | deque):
+        return type(value), *[structure_of(item, outer) for item in value]
     if isinstance(value, Mapping):
-        return type(value), *((key, structure_of(item)) for key, item in value.items())
-    if isinstance(value, list | tuple | set):
-        return type(value), *map(structure_of, value)
+        return type(value), *[(key, structure_of(item, outer)) for key, item in value.items()]
     if isinstance(value, numpy.ndarray):
         return value.shape, value.dtype, value.tobytes()
-    if _is_record(value):
-        fields = dataclasses.fields(value)  # type: ignore[arg-type]
-        return type(value), *(structure_of(getattr(value, field.name)) for field in fields)
-    if isinstance(value, Hashable):
-        return type(value), value
-    return type(value), structure_of(vars(value)) if hasattr(value, "__dict__") else object()
+    # An object counts by what it holds, since that may change.
+    if len(outer) <= _DEEPEST_OBJECT and (attributes := _attributes(value)):
+        return type(value), *[(key, structure_of(item, outer)) for key, item in attributes.items()]
+    return type(value), value if isinstance(value, Hashable) else object()

@@ -56,7 +56,7 @@ class _Lowering:
         clamp = node.kwargs.get("clamp")
         is_smoothed = "channel_axis" in node.kwargs and quantizer.smoothing is not None
         is_plain = not is_smoothed and (clamp is None or covers(quantizer.qparams(), clamp))
-        return ByteQParams(*quantizer.scale_and_zero_point()) if is_plain else None
+        return kernels.qparams_of(quantizer) if is_plain else None
 
     def _source_qparams(self, node: Any) -> ByteQParams | None:
         quantizer = self._callee(node)
@@ -65,7 +65,7 @@ class _Lowering:
             and quantizer.format.limits[0] == 0
             and quantizer.format.limits[1] <= 255
         )
-        return ByteQParams(*quantizer.scale_and_zero_point()) if is_byte else None
+        return kernels.qparams_of(quantizer) if is_byte else None
 
     def _chain_from(self, node: fx.Node) -> list[fx.Node]:
         """A layer, and as much of what follows it as one kernel can do."""

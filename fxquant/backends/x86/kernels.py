@@ -4,10 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from fxquant.errors import CheckpointError
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
-from fxquant.stored import Stored, keep_version_1_names
+from fxquant.prepared.parts import parts_of
+from fxquant.prepared.store import STORE
+from fxquant.stored import ByName, Stored, keep_version_1_names
 
 _OPS = torch.ops.onednn
 _PIECE = 1 << 18
@@ -21,6 +24,11 @@ class ByteQParams(NamedTuple):
 
     scale: float
     zero_point: int
+
+
+def qparams_of(quantizer: FixedQuantizer) -> ByteQParams:
+    scale, zero_point = quantizer.scale_and_zero_point()  # tensors, while any thread exports
+    return ByteQParams(float(scale), int(zero_point))
 
 
 def quantize(x: Tensor, scale: float, zero_point: int) -> Tensor:
@@ -66,6 +74,22 @@ def can_run(layer: IntegerLayer) -> bool:
     )
 
 
+class _RefusesOtherWeights:
+    """A hook for ``load_state_dict``. Scales are part of the graphs, and weights are packed."""
+
+    def __call__(self, root: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+        own = parts_of(root, "load_state_dict").store.state_dict(prefix=f"{prefix}{STORE}.")
+        for key, tensor in own.items():
+            if not key.endswith(".header") and not tensor.equal(state.get(key, tensor).cpu()):
+                raise CheckpointError(
+                    f"The checkpoint has another {key}, and a model that is lowered for x86 has "
+                    "packed its own. Load it into the converted model, and lower that again."
+                )
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return getattr, (ByName(Kernel), "load_hook")
+
+
 class Kernel(Stored):
     """A layer with its activation, its residual add and its output quantizer.
 
@@ -73,6 +97,7 @@ class Kernel(Stored):
     """
 
     __name__ = "kernel"
+    load_hook = _RefusesOtherWeights()  # pickles find it here
 
     def __init__(
         self,
@@ -101,9 +126,10 @@ class Kernel(Stored):
     def __call__(
         self, x: Tensor, summand: Tensor | None = None, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
-        if self.plan is None or self.plan.key != (x.shape, options):
-            self.plan = self._plan_for(x, options)
-        _, rank, margins, adds_channel, weight, own_bias, rest = self.plan
+        plan = self.plan  # read once: another thread may bring another shape
+        if plan is None or plan.key != (x.shape, options):
+            plan = self.plan = self._plan_for(x, options)
+        _, rank, margins, adds_channel, weight, own_bias, rest = plan
         bias = own_bias if bias is None else bias.detach().float()  # given only for a float result
         if rank is None:
             return _OPS.qlinear_pointwise.default(x, *weight, bias, *rest)
@@ -180,11 +206,10 @@ class DirectLayer(IntegerLayer):
     ) -> Tensor:
         if input_quantizer is None:
             return super().forward(x, bias, input_quantizer, outputs, **options)
-        numbers = input_quantizer.scale_and_zero_point()
         kernels = vars(self).setdefault("kernels", {})
-        if input_quantizer.name not in kernels:
-            kernels[input_quantizer.name] = Kernel(self, ByteQParams(*numbers), None)
+        if (kernel := kernels.get(input_quantizer.name)) is None:
+            kernel = kernels[input_quantizer.name] = Kernel(self, qparams_of(input_quantizer), None)
         if bias is not None and self.bias is not None:
             bias = bias + self.bias
-        y = kernels[input_quantizer.name](quantize(x, *numbers), None, bias, **options)
+        y = kernel(quantize(x, *kernel.source), None, bias, **options)
         return y if outputs is None else y[..., outputs]

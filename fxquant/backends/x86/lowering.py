@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from fxquant.backends.x86.graphs import lower_graph
-from fxquant.backends.x86.kernels import DirectLayer, can_run
+from fxquant.backends.x86.kernels import DirectLayer, Kernel, can_run
 from fxquant.errors import ExportError
 from fxquant.ir.guards import Guards
 from fxquant.prepared.parts import parts_of
@@ -33,5 +33,6 @@ def lower_in_process(model: nn.Module) -> nn.Module:
             variant.guards = Guards(variant.guards.answers)
     for weight in parts.weights.all():
         if (layer := parts.store.direct_layer(weight.name)) is not None and can_run(layer):
-            layer.__class__ = DirectLayer
+            layer.__class__, vars(layer)["kernels"] = DirectLayer, {}
+    model.register_load_state_dict_pre_hook(Kernel.load_hook)
     return model

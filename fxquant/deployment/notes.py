@@ -1,0 +1,28 @@
+"""Tells the user what a file leaves out, and what the check could not compare."""
+
+from fxquant.errors import warn
+
+
+class ExportWarning(UserWarning):
+    """A file leaves out something that the model returns, or a part of it went unchecked."""
+
+
+def warn_of_gaps(runtime: str, gaps: list[str]) -> None:
+    if gaps:
+        warn(
+            ExportWarning(
+                f"{runtime} was not fully checked: {'; '.join(gaps).rstrip('.')}. Compare it with "
+                "the converted model on real data."
+            )
+        )
+
+
+def warn_of_left_out(file: str, classes: list[str]) -> None:
+    if classes:
+        warn(
+            ExportWarning(
+                f"{file} leaves out the {' and the '.join(classes)} that the model returns: a file "
+                "gives only tensors. To have it there, return it as tensors, in a tuple, a dict or "
+                "a dataclass."
+            )
+        )

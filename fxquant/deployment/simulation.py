@@ -1,0 +1,183 @@
+"""Runs a private copy of a converted model: as it is, or as another correct runtime might."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fxquant.deployment.call import Call, Result
+from fxquant.errors import FallbackWarning
+from fxquant.layers.fake_quantize import Clamp
+from fxquant.layers.integer import FixedQuantizer, IntegerLayer
+from fxquant.layers.quantizer import smoothed
+from fxquant.prepared.parts import parts_of
+from fxquant.util import warning_filters
+from fxquant.util.copying import structural_copy
+
+# With this many steps or more, runtimes take liberties of a step, such as merging two quantizers.
+_FINE_STEPS = 250
+_FINE_NUDGE = 0.15  # in steps
+_FLOAT_ERROR = 2e-6  # of a sum in float32, as a share of its range
+
+Round = Callable[[Tensor], Tensor]
+# Stands in for each quantizer. It gets the quantizer, the value, and the usual way to round it.
+Rounding = Callable[[FixedQuantizer, Tensor, Round], Tensor]
+
+
+class _Control:
+    rounding: Rounding | None = None
+    on_lookup: Callable[[IntegerLayer, Tensor], None] | None = None
+    values = 0  # that the last run has rounded
+    has_met_nan = False
+
+
+class _Quantizer(FixedQuantizer):
+    control: _Control
+
+    def forward(
+        self,
+        x: Any,
+        clamp: Clamp | None = None,
+        escapes: bool = False,
+        channel_axis: int | None = None,
+        kept_by: str | None = None,
+    ) -> Any:
+        if not (isinstance(x, Tensor) and x.is_floating_point() and x.numel()):
+            return super().forward(x, clamp, escapes, channel_axis, kept_by)
+        x = x if channel_axis is None else smoothed(x, self.smoothing, channel_axis)
+
+        def usual(value: Tensor) -> Tensor:
+            return FixedQuantizer.forward(self, value, clamp, escapes, None, kept_by)
+
+        if self.control.rounding is not None:
+            return self.control.rounding(self, x, usual)
+        y = usual(x)
+        self.control.values += y.numel()
+        self.control.has_met_nan |= bool(y.sum(dtype=torch.float32).isnan())
+        return y
+
+
+class _Table(IntegerLayer):
+    control: _Control
+
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if self.control.on_lookup is not None:
+            self.control.on_lookup(self, x)
+        return super().forward(x, *args, **kwargs)
+
+
+class Simulation:
+    """The user's model is never called, so that its state stays as it is."""
+
+    def __init__(self, original: nn.Module) -> None:
+        self.original, self.control = original, _Control()
+        store = parts_of(original, "export").store
+        self.quantizers = list(store.all_of(FixedQuantizer))
+        self.weights = sum(layer.codes.numel() for layer in store.all_of(IntegerLayer))
+        self.starts_afresh = False  # for a model that keeps state outside its buffers
+        self.reset()
+
+    def reset(self) -> None:
+        self.model = structural_copy(self.original, clone=True)
+        for module in parts_of(self.model, "export").store.children():
+            if isinstance(module, FixedQuantizer):
+                module.__class__, vars(module)["control"] = _Quantizer, self.control
+            elif type(module) is IntegerLayer and module.layout.kind == "embedding":
+                module.__class__, vars(module)["control"] = _Table, self.control
+
+    def twin(self) -> "Simulation":
+        """For runs that may leave the copy in any state."""
+        twin = copy.copy(self)
+        twin.control = _Control()
+        twin.reset()
+        return twin
+
+    @property
+    def has_fine_quantizers(self) -> bool:
+        return any(_steps(quantizer) >= _FINE_STEPS for quantizer in self.quantizers)
+
+    def run(self, call: Call, rounding: Rounding | None = None) -> Result:
+        if self.starts_afresh:  # the second call shows the state that the first has left
+            self.reset()
+            with self._using(rounding):
+                call.run(self.model)
+        with self._using(rounding):
+            return call.run(self.model)
+
+    def attempt(self, call: Call, rounding: Rounding | None = None) -> Result | None:
+        """For an input of our making. None if the model rejects it, or rounds a NaN on it."""
+        try:
+            with warning_filters.ignored():
+                result = self.run(call, rounding)
+        except Exception:  # noqa: BLE001 - the model may raise anything
+            self.reset()
+            return None
+        return None if rounding is None and self.control.has_met_nan else result
+
+    def first(self, example: Call) -> Result:
+        with warning_filters.raised(FallbackWarning):
+            return self.run(example)
+
+    @contextlib.contextmanager
+    def _using(self, rounding: Rounding | None) -> Iterator[None]:
+        if rounding is None:
+            self.control.values, self.control.has_met_nan = 0, False
+        self.control.rounding = rounding
+        try:
+            yield
+        finally:
+            self.control.rounding = None
+
+    def unrounded(self, call: Call) -> Result | None:
+        """Fine quantizers only saturate. Each correct runtime is about equally far from this."""
+
+        def rounding(quantizer: FixedQuantizer, x: Tensor, usual: Round) -> Tensor:
+            if _steps(quantizer) < _FINE_STEPS:
+                return usual(x)
+            quantizer.is_rounding = False
+            try:
+                return usual(x).clamp(*range_of(quantizer))
+            finally:
+                quantizer.is_rounding = True
+
+        return self.attempt(call, rounding)
+
+    def nudged(self, call: Call, index: int) -> Result | None:
+        """Values near a tie round either way. Each even run and the next one nudge oppositely."""
+        generator, sign = torch.Generator().manual_seed(index // 2), (-1) ** index
+
+        def noise(x: Tensor) -> Tensor:
+            return torch.rand(x.shape, generator=generator).sub_(0.5).mul_(2 * sign)
+
+        def rounding(quantizer: FixedQuantizer, x: Tensor, usual: Round) -> Tensor:
+            steps, exact = _steps(quantizer), usual(x)
+            reach = steps * max(_FLOAT_ERROR, torch.finfo(x.dtype).eps)
+            # Kernels break exact ties all one way, so the first two runs do too.
+            shift = (
+                noise(x) * max(reach, _FINE_NUDGE)
+                if steps >= _FINE_STEPS
+                else reach * (sign if index < 2 else noise(x).sign())
+            )
+            moved = usual(x.float() + shift * quantizer.qparams().scale).to(x.dtype)
+            return torch.where(exact == x, exact, moved)
+
+        def jiggled(x: Tensor) -> Tensor:
+            """Shows what float error does to a computation that magnifies it."""
+            if not x.is_floating_point():
+                return x
+            return torch.where(x == x.round(), x, x * (1 + _FLOAT_ERROR * noise(x)).to(x.dtype))
+
+        return self.attempt(call.map(jiggled), rounding)
+
+
+def _steps(quantizer: FixedQuantizer) -> int:
+    first, last = quantizer.format.limits
+    return last - first
+
+
+def range_of(quantizer: FixedQuantizer) -> tuple[float, float]:
+    scale, lowest, highest = quantizer.qparams()
+    return float(scale * lowest), float(scale * highest)

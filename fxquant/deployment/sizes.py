@@ -1,0 +1,107 @@
+"""Chooses other values for the axes that a file declares free."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fxquant.deployment.call import Call, Capture, Condition
+
+_LARGEST = 2**16  # beyond it lie only the limits of torch's own kernels
+
+
+class Axis(NamedTuple):
+    """The places, by input and axis, that have one name and so one size."""
+
+    name: str
+    size: int
+    places: tuple[tuple[int, int], ...]
+
+
+Sizes = dict[Axis, int]
+
+
+def free_axes(example: Call, capture: Capture) -> list[Axis]:
+    tensors = example.tensors
+    groups: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
+    by_symbol: dict[object, tuple[str, int]] = {}  # the capture has found these to be equal
+    for place, name in capture.names.items():
+        key = name, tensors[place[0]].shape[place[1]]
+        groups[by_symbol.setdefault(capture.symbols.get(place, place), key)].append(place)
+    return [Axis(name, size, tuple(places)) for (name, size), places in groups.items()]
+
+
+def resized(call: Call, sizes: Sizes) -> Call:
+    tensors = call.tensors
+    for axis, size in sizes.items():
+        for index, dim in axis.places:
+            if old := tensors[index].shape[dim]:
+                tensors[index] = tensors[index].index_select(dim, torch.arange(size) % old)
+    return call.with_tensors(tensors)
+
+
+def describe(sizes: Sizes) -> str:
+    return " and ".join(f"{axis.name} {size}" for axis, size in sizes.items())
+
+
+def larger_and_smaller(size: int, is_costly: bool) -> list[list[int]]:
+    """Two lists, best first. A model may take only some sizes, such as multiples of its stride."""
+    larger = [size + (1 << power) for power in range(7) if 1 << power < size]
+    if not is_costly:  # far off, and odd if the example's is even
+        larger.insert(0, size + (size // 2 | 1))
+    smaller = [1] * (size <= 8) + [size // 2, size // 64 * 32, size - 1]
+    return [[*larger, 2 * size], [each for each in dict.fromkeys(smaller) if 0 < each < size]]
+
+
+def beyond_conditions(axes: list[Axis], capture: Capture) -> Iterator[tuple[Condition, Sizes]]:
+    """For each thing that the capture took for granted, the nearest sizes at which it is false.
+
+    Most are harmless, such as torch's tests for a size of 1. Only a run can tell.
+    """
+    spatial = [axis for axis in axes if all(dim for _, dim in axis.places)]
+    directions = [[axis] for axis in axes] + [spatial] * (len(spatial) > 1)
+    for condition in {each.test: each for each in reversed(capture.conditions)}.values():
+        for moved in directions:
+            if (size := _nearest_breach(condition, moved, axes, capture)) is not None:
+                yield condition, dict.fromkeys(moved, size)
+
+
+def holds(condition: Condition, sizes: Sizes, axes: list[Axis], capture: Capture) -> bool:
+    # Slow to import, and torch.export has done so by now.
+    import sympy  # type: ignore[import-untyped]
+
+    values = {
+        capture.symbols[place]: sympy.Integer(sizes.get(axis, axis.size))
+        for axis in axes
+        for place in axis.places
+        if place in capture.symbols
+    }
+    try:
+        return condition.test.xreplace(values) is not sympy.false
+    except (ArithmeticError, AssertionError, TypeError, ValueError):  # no model runs at that size
+        return True
+
+
+def _nearest_breach(
+    condition: Condition, moved: list[Axis], axes: list[Axis], capture: Capture
+) -> int | None:
+    symbols = {capture.symbols.get(place) for axis in moved for place in axis.places}
+    if not symbols & condition.test.free_symbols:
+        return None
+
+    def holds_at(size: int) -> bool:
+        return holds(condition, dict.fromkeys(moved, size), axes, capture)
+
+    start = max(axis.size for axis in moved)
+    named = [abs(int(n)) for n in condition.test.atoms() if getattr(n, "is_Integer", False)]
+    near = sorted({start + 1, start + 2, start - 1, 1, *named}, key=lambda n: abs(n - start))
+    if size := next((n for n in near if 0 < n <= _LARGEST and not holds_at(n)), None):
+        return size
+    if holds_at(_LARGEST):
+        return None
+    good, bad = start, _LARGEST
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if holds_at(middle) else (good, middle)
+    return bad
