@@ -11,11 +11,11 @@ from fxquant.deployment import notes, registry
 from fxquant.deployment.agreement import check_agreement, on_tensors
 from fxquant.deployment.call import Call
 from fxquant.deployment.execution import warn_of_float_layers
+from fxquant.deployment.expectation import Expectation
 from fxquant.deployment.exporters import ONE_AT_A_TIME
 from fxquant.deployment.lowered import Lowered, compile_checked
 from fxquant.deployment.protocol import BackendJob
 from fxquant.deployment.registry import Installed
-from fxquant.deployment.survey import Survey
 from fxquant.errors import ExportError, ModelError
 from fxquant.prepared.parts import Parts, parts_of
 from fxquant.util import files
@@ -61,7 +61,7 @@ def export(
     """
     parts, example = _checked(converted, example_inputs, "export")
     with ONE_AT_A_TIME:
-        survey = Survey(parts.root, example)
+        expected = Expectation(parts.root, example)
     path = files.user_path(path)
     installed = registry.for_file(path, parts.target)
     flags = {
@@ -79,7 +79,7 @@ def export(
             installed.importing(f"Writing {path.suffix} files"),
             files.staged(path, lambda companion: installed.backend.owns(companion, path)) as place,
         ):
-            _write_checked(installed, job, survey, place)
+            _write_checked(installed, job, expected, place)
             warn_if_ruined(parts.root, example)
     except OSError as error:
         raise ExportError(
@@ -113,7 +113,7 @@ def lower(converted: nn.Module, example_inputs: Any) -> nn.Module:
     parts, example = _checked(converted, example_inputs, "lower")
     example = dataclasses.replace(example, opens_objects=True)
     with ONE_AT_A_TIME:
-        compilation = compile_checked(parts.root, Survey(parts.root, example))
+        compilation = compile_checked(parts.root, Expectation(parts.root, example))
         warn_of_float_layers(compilation.job, compilation.installed.backend, compilation.run)
         warn_if_ruined(parts.root, example)
         if isinstance(compilation.run, nn.Module):
@@ -129,24 +129,26 @@ def _checked(converted: nn.Module, example_inputs: object, caller: str) -> tuple
     return parts, Call(given.args, given.kwargs).map(lambda tensor: tensor.detach().cpu())
 
 
-def _write_checked(installed: Installed, job: BackendJob, survey: Survey, place: Path) -> None:
+def _write_checked(
+    installed: Installed, job: BackendJob, expected: Expectation, place: Path
+) -> None:
     try:
         run = installed.backend.write(job, place)
     except ExportError:
-        if survey.example.captures:  # state may be what the back end has stumbled over
-            survey.complete()
-            survey.refuse_what_no_graph_holds(is_file=True)
+        if expected.example.captures:  # state may be what the back end has stumbled over
+            expected.complete()
+            expected.refuse_what_no_graph_holds(is_file=True)
         raise
     if not place.is_file():
         raise ExportError(f"The back end {installed.name} wrote no {place.name}. Fix it.")
-    if run is None and not survey.example.captures:
+    if run is None and not expected.example.captures:
         return  # it holds the model itself, not a graph of it
-    survey.complete()
-    survey.refuse_what_no_graph_holds(is_file=True)
+    expected.complete()
+    expected.refuse_what_no_graph_holds(is_file=True)
     if run is None:
         gaps = [f"the back end {installed.name} cannot run it here, so nothing was compared"]
     else:
-        gaps = check_agreement(survey, on_tensors(run), place.name)
+        gaps = check_agreement(expected, on_tensors(run), place.name)
     notes.warn_of_gaps(place.name, gaps)
     warn_of_float_layers(job, installed.backend, run)
-    notes.warn_of_left_out(place.name, survey.left_out())
+    notes.warn_of_left_out(place.name, expected.left_out())

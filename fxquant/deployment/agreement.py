@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fxquant.deployment import sizes, tolerance
 from fxquant.deployment.call import Call, Capture, Condition, Result
+from fxquant.deployment.expectation import Expectation
 from fxquant.deployment.protocol import Runner
-from fxquant.deployment.survey import Survey
 from fxquant.deployment.tolerance import WHOLE, Verdict
 from fxquant.errors import ExportError, first_line
 
@@ -39,19 +39,19 @@ def on_tensors(run: Runner) -> Deployed:
     return lambda call: run([tensor.clone() for tensor in call.tensors])
 
 
-def check_agreement(survey: Survey, deployed: Deployed, runtime: str) -> list[str]:
+def check_agreement(expected: Expectation, deployed: Deployed, runtime: str) -> list[str]:
     """Raise ``ExportError`` unless the two agree. Return a sentence for each thing not compared."""
-    check = _Check(survey, deployed, runtime)
+    check = _Check(expected, deployed, runtime)
     with torch.no_grad():
         check.same_size()
-        for capture in survey.example.captures[-1:]:
+        for capture in expected.example.captures[-1:]:
             check.other_sizes(capture)
     return check.gaps()
 
 
 class _Check:
-    def __init__(self, survey: Survey, deployed: Deployed, runtime: str) -> None:
-        self.survey, self.simulation = survey, survey.simulation
+    def __init__(self, expected: Expectation, deployed: Deployed, runtime: str) -> None:
+        self.expected, self.simulation = expected, expected.simulation
         self.deployed, self.runtime = deployed, runtime
         self.compared: set[int] = set()  # the outputs on which a fault would have shown
         self.notes: list[str] = []
@@ -59,7 +59,7 @@ class _Check:
     def same_size(self) -> None:
         seen: list[tuple[list[Tensor], list[Tensor]]] = []
         lent: list[tuple[Tensor, Tensor]] = []
-        for index, (call, wanted) in enumerate(self.survey.calls):
+        for index, (call, wanted) in enumerate(self.expected.calls):
             occasion = _Occasion("an input from the calibrated ranges" if index else "the example")
             try:
                 given = self._run(call, occasion)
@@ -72,7 +72,7 @@ class _Check:
             self._compare(call, wanted, got, occasion)
             seen.append((wanted, got))
             lent += zip(given, got, strict=True) if not index else ()
-        if len(self.survey.calls) == 1 and self.survey.example.tensors:
+        if len(self.expected.calls) == 1 and self.expected.example.tensors:
             self.notes.append("the model rejects each input that was drawn for it, so only the "
                               "example was compared")  # fmt: skip
         if not all(tolerance.is_close(copy, tensor) for tensor, copy in lent):
@@ -80,14 +80,14 @@ class _Check:
         self._refuse_constant_outputs(seen)
 
     def other_sizes(self, capture: Capture) -> None:
-        example = self.survey.example
+        example = self.expected.example
         axes, tried = sizes.free_axes(example, capture), list[sizes.Sizes]()
-        values = max(self.survey.values, sum(tensor.numel() for tensor in example.tensors), 1)
+        values = max(self.expected.values, sum(tensor.numel() for tensor in example.tensors), 1)
 
         def try_out(chosen: sizes.Sizes, condition: Condition | None = None) -> bool:
             if chosen in tried:
                 return True
-            call = self.survey.inputs.drawn(resized := sizes.resized(example, chosen))
+            call = self.expected.inputs.drawn(resized := sizes.resized(example, chosen))
             if (result := self.simulation.attempt(call)) is None:
                 result = self.simulation.attempt(call := resized)
             if result is None:
@@ -107,7 +107,7 @@ class _Check:
         for axis in axes:
             found = [
                 any(try_out({axis: size}) for size in candidates)
-                for candidates in sizes.larger_and_smaller(axis.size, self.survey.is_large)
+                for candidates in sizes.larger_and_smaller(axis.size, self.expected.is_large)
             ]
             # A model may need two axes to be equal, as for a square image.
             twins = [each for each in axes if each.size == axis.size]
@@ -130,13 +130,13 @@ class _Check:
                 )
 
     def gaps(self) -> list[str]:
-        count = len(self.survey.calls[0][1])
+        count = len(self.expected.calls[0][1])
         if blind := sorted(set(range(count)) - self.compared):
             self.notes.append(
                 f"output {', '.join(map(str, blind))} was empty, not a number, or so noisy that "
                 "it would hide a fault, on each input"
             )
-        if self.survey.state.is_random:
+        if self.expected.state.is_random:
             self.notes.append("the model draws random numbers, so it was compared only roughly")
         return list(dict.fromkeys(self.notes))
 
@@ -176,7 +176,7 @@ class _Check:
                 self.compared.add(index)
 
     def _near(self, call: Call, occasion: _Occasion) -> list[Verdict] | None:
-        near = self.survey.inputs.near(call)
+        near = self.expected.inputs.near(call)
         if (result := self.simulation.attempt(near)) is None:
             return None
         try:
@@ -226,7 +226,7 @@ class _Check:
 
     def _refuse_constant_outputs(self, seen: list[tuple[list[Tensor], list[Tensor]]]) -> None:
         """However noisy a model is, a correct runtime's outputs move when its own do."""
-        if len(seen) < 2 or self.survey.state.is_random:
+        if len(seen) < 2 or self.expected.state.is_random:
             return
         (wanted, got), *others = seen
         for index, first in enumerate(map(tolerance.as_real, wanted)):

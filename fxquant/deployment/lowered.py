@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from fxquant.deployment import notes, registry
 from fxquant.deployment.agreement import Deployed, check_agreement, on_tensors
 from fxquant.deployment.call import Call, swap_buffers
+from fxquant.deployment.expectation import Expectation
 from fxquant.deployment.exporters import ONE_AT_A_TIME
 from fxquant.deployment.protocol import BackendJob, Runner
 from fxquant.deployment.state import Memory
-from fxquant.deployment.survey import Survey
 from fxquant.prepared.parts import parts_of
 from fxquant.stored import Stored
 from fxquant.util.copying import structural_copy
@@ -29,25 +29,27 @@ class Compilation(NamedTuple):
     installed: registry.Installed
     job: BackendJob
     run: Runner | nn.Module
-    survey: Survey
+    expected: Expectation
 
 
-def compile_checked(model: nn.Module, survey: Survey, state: Sequence[str] = ()) -> Compilation:
+def compile_checked(
+    model: nn.Module, expected: Expectation, state: Sequence[str] = ()
+) -> Compilation:
     """``state`` names the buffers that other kinds of call are known to change."""
     target = parts_of(model, "lower").target
     installed = registry.by_name(target.runtime)
-    survey.complete()
-    survey.follow_state(state)
-    job = BackendJob(model, survey.example, dict(installed.backend.options))
+    expected.complete()
+    expected.follow_state(state)
+    job = BackendJob(model, expected.example, dict(installed.backend.options))
     with installed.importing(f"Running on {target.name}"):
         run = installed.backend.compile(job)
     if isinstance(run, nn.Module):
-        deployed = _on_copies(run, survey.state.memory is Memory.ELSEWHERE)
+        deployed = _on_copies(run, expected.state.memory is Memory.ELSEWHERE)
     else:
-        survey.refuse_what_no_graph_holds(is_file=False)
+        expected.refuse_what_no_graph_holds(is_file=False)
         deployed = on_tensors(run)
-    notes.warn_of_gaps(target.name, check_agreement(survey, deployed, target.name))
-    return Compilation(installed, job, run, survey)
+    notes.warn_of_gaps(target.name, check_agreement(expected, deployed, target.name))
+    return Compilation(installed, job, run, expected)
 
 
 def _on_copies(module: nn.Module, starts_afresh: bool) -> Deployed:
@@ -110,7 +112,7 @@ class Lowered(ModuleEvents, Stored, nn.Module):
                     swap_buffers(self.model, dict(zip(entry.state, left, strict=True)))
         except Exception:
             with ONE_AT_A_TIME:  # if the model rejects the input too, its own error says more
-                Survey(self.model, Call(args, kwargs))
+                Expectation(self.model, Call(args, kwargs))
             raise
         tensors = iter(outputs)
         return map_leaves(entry.output, lambda leaf: next(tensors) if leaf is _HOLE else leaf)
@@ -122,17 +124,17 @@ class Lowered(ModuleEvents, Stored, nn.Module):
             with self._state_turn:
                 model = structural_copy(self.model)  # with the state of this moment
             state = max((entry.state for entry in self.compiled.values()), key=len, default=())
-            survey = Survey(model, call.map(Tensor.detach))
-            return self._add(key, compile_checked(model, survey, state))
+            expected = Expectation(model, call.map(Tensor.detach))
+            return self._add(key, compile_checked(model, expected, state))
 
     def _add(self, key: Hashable, compilation: Compilation) -> _Entry:
-        survey, state = compilation.survey, tuple(compilation.survey.example.state)
+        expected, state = compilation.expected, tuple(compilation.expected.example.state)
         turn: contextlib.AbstractContextManager[object] = threading.Lock()
         if state:
             turn = self._state_turn
         elif compilation.installed.is_built_in:  # another package's may not take two calls at once
             turn = contextlib.nullcontext()
-        entry = _Entry(compilation.run, _with_holes(survey.first.value), state, turn)
+        entry = _Entry(compilation.run, _with_holes(expected.first.value), state, turn)
         # One that takes less state holds the rest as constants.
         kept = [item for item in self.compiled.items() if item[1].state == state]
         self.compiled = dict([*kept, (key, entry)][-_KEPT_SHAPES:])

@@ -11,18 +11,19 @@ from torch import Tensor, nn
 from fxquant.deployment import capture
 from fxquant.deployment.call import Call, Result
 from fxquant.deployment.inputs import Inputs
-from fxquant.deployment.rejection import as_model_error
 from fxquant.deployment.simulation import Simulation
 from fxquant.deployment.state import Memory, State, Watch
-from fxquant.errors import ExportError, FallbackWarning
+from fxquant.errors import ExportError, FallbackWarning, ModelError
+from fxquant.util.exceptions import also_a
 from fxquant.util.values import leaves_in, objects_with_tensors, structure_of
 
 # A model with more weights and rounded values than this gets fewer inputs.
 _LARGE = 5e7
 _STREAMED_CALLS = 5
+_REJECTED = "The model rejects example_inputs. Give what you would call it with."
 
 
-class Survey:
+class Expectation:
     """Making one runs the example. ``complete`` runs the other inputs."""
 
     def __init__(self, model: nn.Module, example: Call) -> None:
@@ -32,7 +33,7 @@ class Survey:
         except FallbackWarning as warning:
             raise ExportError(f"On these example inputs, {warning}") from None
         except Exception as error:
-            raise as_model_error(error) from error
+            raise also_a(error, ModelError, _REJECTED) from None
         self.values = self.simulation.control.values  # how many a run rounds
         self.is_large = self.values + self.simulation.weights > _LARGE
         self.results: list[tuple[Call, Result]] = [(example, self.first)]
