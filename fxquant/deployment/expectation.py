@@ -32,7 +32,7 @@ class Expectation:
             self.first = self.simulation.first(example)
         except FallbackWarning as warning:
             raise ExportError(f"On these example inputs, {warning}") from None
-        except Exception as error:
+        except Exception as error:  # noqa: BLE001 - it is raised, with one more class
             raise also_a(error, ModelError, _REJECTED) from None
         self.values = self.simulation.control.values  # how many a run rounds
         self.is_large = self.values + self.simulation.weights > _LARGE

@@ -49,8 +49,12 @@ def label_when_captured(model: nn.Module) -> None:
 
 
 def _begin(name: str) -> None:
-    traceback.get_current_meta()[CUSTOM] = {LABEL: name}
+    meta = traceback.get_current_meta()
+    meta[CUSTOM] = meta.get(CUSTOM, {}) | {LABEL: name}
 
 
 def _end(*_: object) -> None:
-    traceback.get_current_meta().pop(CUSTOM, None)
+    """Torch keeps entries of its own there, as inside a checkpointed function."""
+    meta = traceback.get_current_meta()
+    if rest := {key: value for key, value in meta.pop(CUSTOM, {}).items() if key != LABEL}:
+        meta[CUSTOM] = rest

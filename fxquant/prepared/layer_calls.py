@@ -26,6 +26,8 @@ def eval_layer_calls(regions: Iterable[Region]) -> Iterator[LayerCall]:
         for variant in region.variants:
             if variant.program is None or variant.guards.are_for_training():
                 continue
+            if not (region.module.training or variant.guards.fit_model()):  # it is outdated
+                continue
             for node in variant.program.graph.nodes:
                 if node.target not in seen and (call := layer_call_at(node, region.module)):
                     seen.add(node.target)

@@ -135,8 +135,11 @@ class Calls(Natives):
     def follow_function(self, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
         code, home = function.__code__, function.__module__ or ""
         if author(code.co_filename) is Author.TORCH:
-            if reason := _LOST_EFFECTS.get((os.path.basename(code.co_filename), code.co_name)):
+            frame = os.path.basename(code.co_filename), code.co_name
+            if reason := _LOST_EFFECTS.get(frame):
                 self.refuse(reason)
+            if frame == torch_private.COMPILER_TAG_FRAME:
+                return None
             if function.__name__ == "is_in_onnx_export":
                 return False
             if function.__name__ in _DEVICE_QUERIES:

@@ -53,6 +53,7 @@ UNSAFE_VIEW, NEAREST_EXACT = "_unsafe_view", "_upsample_nearest"
 CONTEXT_DECORATOR_FRAME = ("_contextlib.py", "decorate_context")
 AUTOCAST_DECORATOR_FRAME = ("autocast_mode.py", "decorate_autocast")
 COMPILER_DISABLED_FRAME = ("_compile.py", "inner")
+COMPILER_TAG_FRAME = ("mutation_guard.py", "tag")  # once it has run, each new module passes here
 COMPILED_FRAME = ("eval_frame.py", "compile_wrapper")
 
 

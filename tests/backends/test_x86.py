@@ -3,7 +3,7 @@ import itertools
 
 import torch
 import torch.nn.functional as F
-from support import traps
+from support import more_traps, traps  # noqa: F401 - it adds to the cases
 from support.checks import calibrated, sqnr
 
 import fxquant

@@ -35,7 +35,7 @@ PYTHON_FORWARDS = {
     "custom_backward": {"": RefusalCode.CUSTOM_FUNCTION},
     "bare_weights_in_python": {"": RefusalCode.NEEDS_NUMBER},
     "checkpointed_function": {"": RefusalCode.CHECKPOINTS_OR_UNCOMPILED},
-    "type_tests": {"": RefusalCode.TESTS_TYPE},
+    "type_tests": {"": RefusalCode.NEEDS_KEY},
     "caught_error": {"": RefusalCode.CATCHES},
 }
 

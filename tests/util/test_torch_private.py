@@ -219,6 +219,7 @@ def test_the_compiler():
         (private.AUTOCAST_DECORATOR_FRAME, torch.autocast("cpu")),
         (private.COMPILER_DISABLED_FRAME, private.hidden_from_compiler),
         (private.COMPILED_FRAME, torch.compile(backend="eager")),
+        (private.COMPILER_TAG_FRAME, lambda f: torch.compile(f, backend="eager")() or nn.ReLU),
     ],
 )
 def test_the_frames_of_decorators(frame, decorate):

@@ -28,7 +28,7 @@ def kernels_in(model: openvino.CompiledModel, labels: Mapping[str, str]) -> list
         if (kind := info["layerType"].astype(str)) in _NO_WORK:
             continue
         sources = info["originalLayersNames"].astype(str).split(",")
-        names = [name.removesuffix("/WithoutBiases") for name in sources]
+        names = [name.partition("/")[0] for name in sources]  # its passes add suffixes
         ops = list(dict.fromkeys(labels[name] for name in names if name in labels))
         precisions = [info["runtimePrecision"].astype(str)]
         if ops and kind in _ELEMENTWISE:

@@ -40,6 +40,8 @@ class _Lowering:
         for node in graph.nodes:
             if node in chains:
                 self._lower_chain(chains[node])
+            elif _asks_for_rank(node):
+                self._lower_rank_query(node, inside)
             elif node not in inside:
                 self._lower(node)
         return self.graph
@@ -114,6 +116,14 @@ class _Lowering:
         else:
             self._set_codes(last, new, result)
 
+    def _lower_rank_query(self, node: fx.Node, inside: set[fx.Node]) -> None:
+        """No value exists inside a kernel, but its input has the same rank."""
+        source = node.all_input_nodes[0]
+        while source in inside:
+            source = source.all_input_nodes[0]
+        value = self.codes[source][0] if source in self.codes else self.floats[source]
+        self.floats[node] = self.graph.node_copy(node, lambda _: value)
+
     def _is_last_read(self, node: fx.Node, reader: fx.Node) -> bool:
         """Whether codes come straight from a kernel, and only finished kernels have read them."""
         others = (user for user in node.users if user is not reader)
@@ -184,8 +194,15 @@ class _Lowering:
         return self.floats[node]
 
 
+def _asks_for_rank(node: fx.Node) -> bool:
+    if node.op == "call_method":
+        return node.target in ("dim", "ndimension")
+    return node.target is getattr and node.args[1] == "ndim"
+
+
 def _only_user(node: fx.Node) -> Any:
-    return next(iter(node.users)) if len(node.users) == 1 else None
+    users = [user for user in node.users if not _asks_for_rank(user)]
+    return users[0] if len(users) == 1 else None
 
 
 def _allow_any_strides(node: fx.Node) -> None:
