@@ -5,6 +5,7 @@ import warnings
 import torch
 from torch import fx, nn
 
+from fxquant.analysis.op_rows import compiler_of
 from fxquant.conversion import baking, readiness, recipes
 from fxquant.conversion.graphs import GraphConverter
 from fxquant.conversion.weights import replace_float_weights
@@ -55,7 +56,7 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
             for region in built:
                 region.variants = []
         unreached = readiness.keep_calibrated_graphs(parts.regions, built, parts.store)
-        converter = GraphConverter(parts.store)
+        converter = GraphConverter(parts.store, compiler_of(parts).context.rules)
         for region in parts.regions.values():
             for variant in region.variants:
                 converter.convert(region, variant)

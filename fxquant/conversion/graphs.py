@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import fx, nn
 
+from fxquant.errors import ModelError
 from fxquant.ir.facts import CallFacts, call_facts, set_call_facts
 from fxquant.layers.integer import IntegerLayer
+from fxquant.layers.norm import uses_batch_statistics
 from fxquant.layers.weighted import LayerCall
 from fxquant.normalize.constants import fetch
 from fxquant.prepared.interception import PythonCall
@@ -15,6 +17,7 @@ from fxquant.prepared.layer_calls import OPERAND_KEYWORDS, layer_call_at
 from fxquant.prepared.program import Program
 from fxquant.prepared.region import Region, Variant
 from fxquant.prepared.store import INTEGER, STORE, Store
+from fxquant.spec.rules import Rules
 
 
 @dataclass
@@ -26,8 +29,8 @@ class Use:
 
 
 class GraphConverter:
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, store: Store, rules: Rules) -> None:
+        self.store, self.rules = store, rules
         self.uses: dict[int, list[Use]] = defaultdict(list)  # by the weight's id
         self.still_read: set[int] = set()  # the ids of tensors and modules that graphs still need
         self.fold_counts = Counter[int]()  # by the BatchNorm's id
@@ -65,6 +68,13 @@ class GraphConverter:
         variant.program = Program(graph)
 
     def _layer(self, call: LayerCall) -> str:
+        is_unfoldable = call.norm is not None and uses_batch_statistics(call.norm)
+        if is_unfoldable and self.rules.spots_batch_statistics:
+            raise ModelError(
+                f"The BatchNorm after {call.layer.name} now uses the batch's statistics in eval "
+                "mode, so it cannot be folded as was planned. Prepare the model as it is now."
+            )
+
         def build() -> IntegerLayer:
             self.record(Use(call, layer := IntegerLayer(call)))
             return layer

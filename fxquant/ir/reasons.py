@@ -135,6 +135,7 @@ class ReasonCode(StoredEnum, enum.Enum):
     FOLD_PARAMETRIZED = "the BatchNorm is parametrized"
     FOLD_COMPUTED = "the BatchNorm's operands are computed"
     FOLD_NO_STATISTICS = "the BatchNorm has no running statistics to fold"
+    FOLD_BATCH_STATISTICS = "the BatchNorm uses the batch's statistics in eval mode too"
     FOLD_UNKNOWN_AXIS = "without example_inputs it is unknown which axis the BatchNorm acts on"
     FOLD_OTHER_AXIS = "the BatchNorm acts on another axis than the {kind}'s channels"
 

@@ -32,6 +32,8 @@ class Context(Owned, Stored):
     available: set[str] | None = None  # once prepared, a model gains no quantizers
     # For some planned quantizers, where they stand. Unlike a name, that is the same in any graph.
     sites: dict[str, str] = field(default_factory=dict)
+    # The layers whose BatchNorm takes the batch's statistics in eval mode. No mode folds it.
+    unfoldable: frozenset[str] = frozenset()
 
     def _to_data(self) -> dict[str, Any]:
         data = super()._to_data()

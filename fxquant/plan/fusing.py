@@ -11,9 +11,7 @@ from fxquant.normalize.aliasing import written_by
 from fxquant.normalize.constants import fetch
 from fxquant.plan.context import Context
 from fxquant.plan.eligibility import obstacle
-from fxquant.util.torch_private import (
-    child_table,
-)
+from fxquant.util.torch_private import BatchNorm, child_table
 
 
 class Fusing:
@@ -89,16 +87,22 @@ class Fusing:
         if norm.op == "call_module":
             module = fetch(self.module, str(norm.target))
             statistics = [module.running_mean, module.running_var]
+            is_training = isinstance(module, BatchNorm) and module.training
             if child_table(module):
                 return Reason.of(ReasonCode.FOLD_PARAMETRIZED)
         else:
             options = op_of(norm).options
             statistics = [options["running_mean"], options["running_var"]]
+            is_training = options["training"] is True
             if not all(not isinstance(v, fx.Node) or v.op == "get_attr" for v in options.values()):
                 return Reason.of(ReasonCode.FOLD_COMPUTED)
         if any(value is None for value in statistics):
             return Reason.of(ReasonCode.FOLD_NO_STATISTICS)
-        return None
+        context, name = self.context, facts(layer).name
+        is_deployed_form = context.available is None and not self.module.training
+        if is_training and is_deployed_form and context.rules.spots_batch_statistics:
+            context.unfoldable |= {name}
+        return Reason.of(ReasonCode.FOLD_BATCH_STATISTICS) if name in context.unfoldable else None
 
     def _axis_obstacle(self, layer: fx.Node) -> Reason | None:
         kind, output = op_of(layer).kind, self.context.example_outputs.get(facts(layer).name)

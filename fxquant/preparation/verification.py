@@ -86,7 +86,8 @@ class Verifier:
             torch.set_grad_enabled(training),
         ):
             outputs = tensors_in(self.example.feed(sandbox))
-            if losses := [t.float().sin().mean() for t in outputs if t.requires_grad]:
+            # Even without gradients, a view of a parameter says that it requires one.
+            if losses := [t.float().sin().mean() for t in outputs if training and t.requires_grad]:
                 torch.stack(losses).sum().backward()
         buffers = [b for name, b in sandbox.named_buffers() if not name.startswith(f"{STORE}.")]
         gradients = [p.grad for n, p in sandbox.named_parameters() if p.grad is not None]

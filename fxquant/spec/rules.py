@@ -28,3 +28,8 @@ class Rules(Stored):
         It may find it under the op's name in another graph, or take its layer's spare one.
         """
         return self.version >= 2
+
+    @property
+    def spots_batch_statistics(self) -> bool:
+        """Whether a BatchNorm that uses each batch's statistics in eval mode stays unfolded."""
+        return self.version >= 2

@@ -290,3 +290,11 @@ def test_a_deep_model_needs_no_recursion():
     prepared = fxquant.auto_prepare(model)
     assert len(prepared.graph.nodes) > 3000
     assert prepared(torch.ones(1, 2)).shape == (1, 2)
+
+
+def test_a_batch_norm_that_stops_following_eval_mode_is_not_folded():
+    prepared = calibrated(Small(), (images(),))
+    prepared.norm.train = lambda mode: None
+    prepared.norm.training = True
+    with pytest.raises(fxquant.ModelError, match="batch's statistics"):
+        fxquant.convert(prepared)

@@ -240,6 +240,30 @@ class NormSubclass(ConvNormNet):
         self.norm, self.act = _NormWithActivation(WIDTH), nn.Identity()
 
 
+class _NormOfEachBatch(nn.BatchNorm2d):
+    def forward(self, x):
+        return F.batch_norm(
+            x, self.running_mean, self.running_var, self.weight, self.bias, True, 0.0
+        )
+
+
+@case(image, "A BatchNorm has running statistics, and never uses them.")
+class AlwaysBatchStatistics(ConvNormNet):
+    def __init__(self):
+        super().__init__()
+        self.norm = _NormOfEachBatch(WIDTH)
+
+
+@case(image, "An output is a view of a parameter, which requires a gradient even without one.")
+class ReturnsParameterView(ConvNet):
+    def __init__(self):
+        super().__init__()
+        self.spread = nn.Parameter(torch.ones(1))
+
+    def forward(self, x):
+        return (y := self.head(self.stem(x))), self.spread.expand_as(y)
+
+
 @case(image, "A frozen BatchNorm is in train mode, and must not act like it.")
 class FrozenNorm(ConvNormNet):
     def __init__(self):

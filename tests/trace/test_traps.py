@@ -16,7 +16,7 @@ from fxquant.util.values import map_tensors
 
 CASES = {case.name: case for case in traps.CASES}
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
-NOT_EXPORTABLE = {"data_branch", "child_mutates_list"}
+NOT_EXPORTABLE = {"always_batch_statistics", "data_branch", "child_mutates_list"}
 # The same on every version of Python. Each other trap is one graph.
 PYTHON_FORWARDS = {
     "data_branch": {"": RefusalCode.BRANCHES_ON_VALUE},
