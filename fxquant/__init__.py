@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fxquant.calibration import calibrate
     from fxquant.calibration.refinement import refine
     from fxquant.conversion import convert
+    from fxquant.conversion.from_pretrained import from_pretrained
     from fxquant.conversion.loading import load
     from fxquant.deployment import export, lower
     from fxquant.deployment.protocol import Backend, BackendJob
@@ -58,6 +59,7 @@ _HOMES = {
     "deployment": ["export", "lower"],
     "training.guided": ["GuidedTraining"],
     "conversion.loading": ["load"],
+    "conversion.from_pretrained": ["from_pretrained"],
     "match.patterns": ["fusion", "rewrite", "rule"],
     "match.registry": ["load_patterns", "register", "unregister"],
     "preparation.prepare": ["auto_prepare"],
@@ -106,6 +108,7 @@ __all__ = [
     "enable_observer",
     "export",
     "freeze",
+    "from_pretrained",
     "fusion",
     "inspect",
     "load",
@@ -130,6 +133,8 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "integrations":
+            return importlib.import_module("fxquant.integrations")
         for home, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(f"fxquant.{home}"), name)

@@ -13,6 +13,7 @@ from fxquant.preparation.prepare import auto_prepare
 from fxquant.report import inspect
 from fxquant.spec.targets import Target
 from fxquant.util import warning_filters
+from fxquant.util.modes import set_mode
 from fxquant.util.values import Arguments, tensors_in
 
 
@@ -61,7 +62,9 @@ def check_pattern(
     example = Arguments.of(example_inputs)
     calibrate(prepared, [example], lambda model, batch: batch.feed(model), check_accuracy=False)
     with torch.no_grad():
-        outputs = [tensors_in(example.feed(m)) for m in (prepared.eval(), convert(prepared))]
+        outputs = [
+            tensors_in(example.feed(m)) for m in (set_mode(prepared, False), convert(prepared))
+        ]
     for simulated, converted in zip(*outputs, strict=True):
         simulated, converted = simulated.to(torch.complex64), converted.to(torch.complex64)
         if (simulated - converted).norm() > 0.02 * simulated.norm():

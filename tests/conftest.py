@@ -1,10 +1,13 @@
 import os
+import tempfile
 
 import pytest
 import torch
 from torch import nn
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
+# Offline, Ultralytics sends no analytics and fetches nothing. Its settings stay out of the home.
+os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_CONFIG_DIR=tempfile.mkdtemp())
 torch.set_num_threads(1)
 
 

@@ -25,3 +25,17 @@ def test_it_ends_with_accuracy_size_and_latency_beside_float(name, tmp_path, mon
     (exact, float_size), (score, size) = (map(float, row) for row in rows)
     learned, drop, shrinkage = EXPECTED[name]
     assert exact > learned and score > exact - drop and float_size >= shrinkage * size
+
+
+def test_distilbert_is_stopped_resumed_and_exported(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["distilbert", "--short", "--out", str(tmp_path)])
+    importlib.import_module("example_distilbert").main()
+    exact, score = map(float, re.findall(r"([\d.]+)\W+[\d.]+ MB", capsys.readouterr().out))
+    assert exact > 85 and score > exact - 3
+
+
+def test_yolo11n_learns_and_its_file_keeps_that(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["yolo", "--short", "--out", str(tmp_path)])
+    importlib.import_module("example_yolo").main()
+    exact, score = map(float, re.findall(r"([\d.]+)\W+[\d.]+\W+[\d.]+ MB", capsys.readouterr().out))
+    assert exact > 0.8 and score > exact - 0.03

@@ -7,7 +7,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from rich.console import Console
 from rich.progress import track
@@ -58,17 +58,26 @@ def feed_all(
 
 
 def numbered(
-    loader: Iterable[Any], description: str, limit: int | None
+    loader: Iterable[Any], description: str, limit: int | None, may_be_empty: bool = False
 ) -> Iterator[tuple[int, Any]]:
     batches, index = limited(loader, limit), None
     total = min(filter(None, (operator.length_hint(loader), limit)), default=None)
     for index, batch in enumerate(with_progress(batches, description, total)):
         yield index, batch
-    if index is None:
-        raise CalibrationError(
-            "The loader gave no batches, so nothing was changed. Is it empty, or a used-up "
-            "iterator?"
-        )
+    if index is None and not may_be_empty:
+        refuse_empty_loader()
+
+
+def refuse_empty_loader() -> NoReturn:
+    raise CalibrationError(
+        "The loader gave no batches, so nothing was changed. Is it empty, or a used-up iterator?"
+    )
+
+
+def without_ddp(model: nn.Module, forward: Forward | None) -> nn.Module:
+    """Its forward would wait for ranks that have fewer batches."""
+    is_wrapped = isinstance(model, nn.parallel.DistributedDataParallel) and forward is None
+    return model.get_submodule("module") if is_wrapped else model
 
 
 def feed(model: nn.Module, batch: Any, forward: Forward | None, index: int) -> Any:

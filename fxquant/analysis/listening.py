@@ -10,6 +10,7 @@ from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.switches import Switches
 from fxquant.layers.weighted import LayerCall
 from fxquant.util.interrupts import undone_by
+from fxquant.util.modes import set_mode
 
 
 @contextlib.contextmanager
@@ -17,12 +18,12 @@ def evaluating(root: nn.Module) -> Iterator[None]:
     was_training, modes = root.training, {module: module.training for module in root.modules()}
 
     def restore() -> None:
-        root.train(was_training)
+        set_mode(root, was_training)
         for module, mode in modes.items():
             module.training = mode
 
     with undone_by(restore), torch.no_grad():
-        root.eval()
+        set_mode(root, False)
         yield
 
 

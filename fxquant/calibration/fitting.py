@@ -21,7 +21,7 @@ class LayerFit:
     def __init__(self) -> None:
         self.call: LayerCall | None = None
         self.count = 0
-        self.xx = self.xe = self.x = self.e = torch.zeros(())
+        self.sums = [torch.zeros(())] * 4  # of x times x, x times e, x and e
 
     def add(self, wanted: LayerCall, given: LayerCall) -> None:
         if wanted.input.shape != given.input.shape or not given.input.numel():
@@ -36,23 +36,22 @@ class LayerFit:
         for some, deficit in zip(inputs.split(size), deficits.split(size), strict=True):
             x = patches_of(some, given, rows)
             e = patches_of(deficit, given, rows) @ weight.mT
-            self.xx, self.xe = self.xx + x.mT @ x, self.xe + x.mT @ e
-            self.x = self.x + x.sum(1)
-            self.e = self.e + e.sum(1)
+            terms = x.mT @ x, x.mT @ e, x.sum(1), e.sum(1)
+            self.sums = [total + term for total, term in zip(self.sums, terms, strict=True)]
             self.count = self.count + x.shape[1]
 
     def apply(self) -> None:
         if self.call is None:
             return
         call, quantizer = self.call, self.call.layer.quantizer
-        if not self.xx.isfinite().all():
+        xx, xe, mean_x, mean_e = (total / self.count for total in self.sums)
+        if not xx.isfinite().all():
             raise CalibrationError(
                 f"{quantizer.name} saw NaN or infinity, so nothing was changed. Check the data."
             )
         # The bias takes up the means, so the weights need fit only what varies.
-        mean_x, mean_e = self.x / self.count, self.e / self.count
-        xx = self.xx / self.count - mean_x[:, :, None] * mean_x[:, None]
-        xe = self.xe / self.count - mean_x[:, :, None] * mean_e[:, None]
+        xx -= mean_x[:, :, None] * mean_x[:, None]
+        xe -= mean_x[:, :, None] * mean_e[:, None]
         diagonal = xx.diagonal(dim1=1, dim2=2)
         # Few samples call for caution, most of all with inputs that were seldom active in them.
         caution = 1e-4 + xx.shape[1] / self.count
@@ -100,5 +99,5 @@ def _requantize(call: LayerCall, ideal: Tensor, covariance: Tensor) -> Tensor:
         quantizer.set_log_clip(earlier + stretches[best].flatten().log())
     nearest = nearest_steps(rows, call.fold().qparams, number_format)
     offsets = (steps.reshape(rows.shape) - nearest) * per_row(factor.sign() * is_alive, rows)
-    quantizer.set_offsets(offsets.clamp(-127, 127).to(torch.int8), call.layer.layout)
+    quantizer.set_offsets(offsets.clamp(-127, 127), call.layer.layout)
     return steps * unit * is_alive.view(groups, count, 1)

@@ -33,6 +33,13 @@ class Histogram:
             self.counts += counts
         return True
 
+    def merge(self, other: "Histogram") -> None:
+        """It may widen ``other``."""
+        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
+        self.widen(other.reach)
+        other.widen(self.reach)
+        self.counts += other.counts
+
     def widen(self, reach: float) -> None:
         self.reach = self.reach or reach
         while self.reach < reach:

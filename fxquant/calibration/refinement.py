@@ -6,23 +6,32 @@ rounded one by one, and each one's error is passed on to the rest, as in GPTQ.
 """
 
 import contextlib
+import functools
+import operator
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 from fxquant.analysis import batches
 from fxquant.analysis.listening import evaluating, listening
 from fxquant.calibration import patches
 from fxquant.calibration.fitting import LayerFit
+from fxquant.calibration.ranks import Ranks
 from fxquant.calibration.undoing import undone_on_error
 from fxquant.errors import NotCalibratedError
 from fxquant.layers.switches import Switches
-from fxquant.layers.weighted import Layer, LayerCall
+from fxquant.layers.weight_quantizer import WeightQuantizer
+from fxquant.layers.weighted import LayerCall
+from fxquant.prepared import distributed
 from fxquant.prepared.parts import trainable_parts
+from fxquant.spec.layout import Layout
 from fxquant.util import interrupts
 
 _MOST_COLUMNS = 16384  # the covariance of a wider layer would not fit in memory
+_Key = tuple[str, Layout]  # of a layer, on any rank
 
 
 class _Reached(BaseException):
@@ -38,7 +47,8 @@ def refine(
 ) -> None:
     """Adapt the rounding of a calibrated model's weights to unlabelled data, as GPTQ does.
 
-    It reads ``loader`` once for each layer, and holds one layer's statistics at a time.
+    It reads ``loader`` once for each layer, and holds one layer's statistics at a time. Under
+    ``torch.distributed`` it uses every rank's data, if all ranks call it within a minute.
 
     Args:
         prepared: A calibrated model.
@@ -61,8 +71,9 @@ def refine(
     parts = trainable_parts(prepared, "refine")
     switches = parts.store.switches
     batches.refuse_iterator(loader, "refine")
+    ranks, model = Ranks.of_those_that_come("refine"), batches.without_ddp(prepared, forward)
     with interrupts.restoring(), undone_on_error(parts.store), evaluating(parts.root):
-        calls: dict[Layer, int] = {}
+        calls = Counter[_Key]()  # in one forward
 
         def count(call: LayerCall) -> None:
             if (before := call.input_quantizer) is not None and not before.is_calibrated:
@@ -74,33 +85,57 @@ def refine(
             can_be_fitted = (
                 call.layer.layout.kind in patches.KINDS and rows[0].numel() <= _MOST_COLUMNS
             )
-            if can_be_fitted and rows.numel() == call.layer.quantizer.offsets.numel():
-                calls[call.layer] = calls.get(call.layer, 0) + 1
+            if can_be_fitted and call.layer.quantizer.fits(rows):
+                calls[_key(call)] += 1
 
-        with listening(switches, False, count):
-            batches.feed_all(prepared, loader, forward, "Refining", 1)
+        with ranks.failing_together(), listening(switches, False, count):
+            for index, batch in batches.numbered(loader, "Refining", 1, ranks.are_together):
+                batches.feed(model, batch, forward, index)
+        calls = functools.reduce(operator.or_, ranks.gather(calls))
         for layer in batches.with_progress(calls, "Refining"):
             fit = LayerFit()
-            for index, batch in enumerate(batches.limited(loader, max_batches)):
+            with ranks.failing_together():
+                for index, batch in enumerate(batches.limited(loader, max_batches)):
+                    run = functools.partial(batches.feed, model, batch, forward, index)
+                    floats, rounded = (
+                        _calls_of(layer, calls[layer], switches, q, run) for q in (False, True)
+                    )
+                    for wanted, given in zip(floats, rounded, strict=False):
+                        fit.add(wanted, given)
+            if ranks.are_together:
+                _apply_together(fit, parts.store.weight_quantizer(layer[0]), ranks)
+            else:
+                fit.apply()
 
-                def run(batch: Any = batch, index: int = index) -> None:
-                    batches.feed(prepared, batch, forward, index)
 
-                floats, rounded = (
-                    _calls_of(layer, calls[layer], switches, q, run) for q in (False, True)
-                )
-                for wanted, given in zip(floats, rounded, strict=False):
-                    fit.add(wanted, given)
+def _key(call: LayerCall) -> _Key:
+    return call.layer.name, call.layer.layout
+
+
+def _apply_together(fit: LayerFit, quantizer: WeightQuantizer, ranks: Ranks) -> None:
+    """One rank fits the layer to the sums of all, so that all get the very same roundings."""
+    reports = ranks.gather((fit.count, [each.shape for each in fit.sums]))
+    fitter = next((rank for rank, (count, _) in enumerate(reports) if count), None)
+    if fitter is None:
+        return
+    if not fit.count:
+        fit.sums = [quantizer.fitted.new_zeros(shape) for shape in reports[fitter][1]]
+    fit.count = sum(count for count, _ in reports)
+    for each in fit.sums:
+        torch.distributed.all_reduce(each)
+    with ranks.failing_together():
+        if ranks.own == fitter:
             fit.apply()
+    distributed.broadcast([*quantizer.buffers(), *quantizer.parameters()], fitter)
 
 
 def _calls_of(
-    layer: Layer, count: int, switches: Switches, quantizing: bool, run: Callable[[], None]
+    layer: _Key, count: int, switches: Switches, quantizing: bool, run: Callable[[], object]
 ) -> list[LayerCall]:
     calls = []
 
     def catch(call: LayerCall) -> None:
-        if call.layer is layer:
+        if _key(call) == layer:
             call.input = call.input.clone()
             calls.append(call)
             if len(calls) == count:

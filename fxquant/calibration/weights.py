@@ -1,6 +1,7 @@
 """What calibration finds for a weight: where to clip it, and how to correct its bias."""
 
 import math
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -19,10 +20,10 @@ _MOST_COLUMNS = 600
 _MOST_SAMPLES, _MOST_ELEMENTS = 8192, 1 << 24
 
 
-def tune_clip(call: LayerCall, x: Tensor | None) -> None:
+def tune_clip(call: LayerCall, x: Tensor) -> None:
     """Give each row the range with the least error in the output for ``x``, or in the weight."""
     quantizer, rows, factor = call.layer.quantizer, call.rows(), call.factor()
-    covariance = None if x is None else _covariance(call, x, rows)
+    covariance = _covariance(call, x, rows)
     is_narrow = quantizer.format.bits <= _WIDEST_CLIPPED
     if not is_narrow and covariance is None:
         return
@@ -57,11 +58,12 @@ def _covariance(call: LayerCall, x: Tensor, rows: Tensor) -> Tensor | None:
     return covariance
 
 
+@dataclass
 class MeanError:
     """The mean, for each output channel, of what rounding a weight adds to a layer's output."""
 
-    def __init__(self, call: LayerCall) -> None:
-        self.quantizer, self.total, self.count = call.layer.quantizer, torch.zeros(()), 0
+    total: Tensor = field(default_factory=lambda: torch.zeros(()))
+    count: int = 0
 
     def add(self, call: LayerCall, x: Tensor) -> None:
         layout = call.layer.layout
@@ -73,6 +75,8 @@ class MeanError:
         self.total = self.total + len(x) * output.reshape(output.shape[1], -1).mean(1)
         self.count += len(x)
 
-    def apply(self) -> None:
-        if self.count:
-            self.quantizer.set_correction(-self.total / self.count)
+    def on_cpu(self) -> "MeanError":
+        return MeanError(self.total.cpu(), self.count)
+
+    def merge(self, other: "MeanError") -> None:
+        self.total, self.count = self.total + other.total, self.count + other.count

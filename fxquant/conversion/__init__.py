@@ -6,7 +6,7 @@ import torch
 from torch import fx, nn
 
 from fxquant.analysis.op_rows import compiler_of
-from fxquant.conversion import baking, readiness, recipes
+from fxquant.conversion import baking, readiness
 from fxquant.conversion.graphs import GraphConverter
 from fxquant.conversion.weights import replace_float_weights
 from fxquant.errors import FallbackWarning
@@ -15,14 +15,15 @@ from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.switches import Switches
 from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.layers.weighted import Layer
+from fxquant.preparation import recipes
 from fxquant.prepared import header
 from fxquant.prepared.parts import Parts, parts_of, trainable_parts
+from fxquant.prepared.store import STORE
 from fxquant.prepared.usage import Usage
 from fxquant.util import interrupts
 from fxquant.util.copying import structural_copy
-from fxquant.util.torch_private import (
-    child_table,
-)
+from fxquant.util.modes import set_mode
+from fxquant.util.torch_private import child_table, load_pre_hooks
 
 
 def convert(prepared: nn.Module) -> fx.GraphModule:
@@ -48,8 +49,9 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
     """
     model = structural_copy(trainable_parts(prepared, "convert").root, clone=True)
     parts = parts_of(model, "convert")
+    parts.step.keeper = None
     with interrupts.restoring(), torch.no_grad():
-        model.cpu().eval()
+        set_mode(model.cpu(), False)
         parts.recipe = recipes.recipe_of(parts)
         built = [region for region in parts.regions.values() if region.variants]
         if baking.bake_computed_weights(model):  # the graphs still compute those weights
@@ -81,6 +83,8 @@ def _finish(parts: Parts) -> None:
             modules[attribute] = FixedQuantizer(module).eval()
         elif isinstance(module, Quantizer | Layer | WeightQuantizer | Switches | Usage):
             del modules[attribute]
+    for weight in parts.weights.all():
+        load_pre_hooks(weight.owner).pop(STORE, None)
     for region in parts.regions.values():
         region.builder = None
         for variant in region.variants:  # folded BatchNorms and float weights are gone

@@ -24,10 +24,11 @@ from fxquant.normalize.names import NameBook
 from fxquant.plan.data import ExampleOutput
 from fxquant.plan.records import Decisions
 from fxquant.preparation.prepare import Job, usable
+from fxquant.preparation.pretrained import load_state
+from fxquant.preparation.upkeep import keep_up
 from fxquant.prepared import header, state_v1
 from fxquant.prepared.checkpoints import Mismatch
 from fxquant.prepared.parts import parts_of
-from fxquant.prepared.store import STORE
 from fxquant.spec.config import Config
 from fxquant.spec.selection import Selection
 from fxquant.spec.targets import Target
@@ -61,10 +62,26 @@ def load(
         True
     """
     stored, model = pt_file.read(path), structural_copy(usable(model), clone=True)
+    if not all(isinstance(stored.get(key), dict) for key in ("recipe", "state_dict")):
+        raise CheckpointError(f"{path} is damaged: a part of it is missing. Export it again.")
+    converted = rebuilt(path, model, stored["recipe"], stored["state_dict"], patterns)
+    own, architecture = architecture_of(parts_of(converted, "load")), stored.get("architecture")
+    if architecture and (difference := first_difference(architecture, own)):
+        raise _another_model(path, difference)
+    return converted
+
+
+def rebuilt(
+    path: FilePath,
+    model: nn.Module,
+    data: dict[str, Any],
+    converted_state: dict[str, Tensor] | None,
+    patterns: Iterable[Pattern],
+) -> fx.GraphModule:
+    """Prepare ``model`` in place by a file's recipe; and convert it, if the file's model was."""
     library = Library(patterns)
     try:
-        recipe = _Recipe.of(stored["recipe"])
-        state, architecture = dict(stored["state_dict"]), stored.get("architecture")
+        recipe = _Recipe.of(data)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise CheckpointError(
             f"{path} is damaged ({first_line(error)}). Export it again."
@@ -72,17 +89,19 @@ def load(
     except ConfigError as error:
         raise CheckpointError(f"{path} cannot be used here: {error}") from error
     try:
-        converted = _convert_again(model, recipe, library)
-        _untie_codes(converted)
-        converted.load_state_dict(state)
+        job = Job(model, recipe.target, Selection(recipe.config, model), library, False)
+        keep_up(job.assemble(model, recipe.example_outputs, {}, None, NameBook(), recipe.decisions))
+        load_state(model, recipe.state)
+        if converted_state is not None:
+            with warning_filters.ignored(FallbackWarning):  # it warned when it was converted
+                model = convert(model)
+            _untie_codes(model)
+            model.load_state_dict(dict(converted_state))
     except Mismatch as error:
         raise _another_model(path, error.problem) from error
     except (ConfigError, NotCalibratedError, RuntimeError) as error:
         raise _another_model(path, " ".join(str(error).split())[:300].rstrip(".")) from error
-    own = architecture_of(parts_of(converted, "load"))
-    if architecture and (difference := first_difference(architecture, own)):
-        raise _another_model(path, difference)
-    return converted
+    return model  # type: ignore[return-value]
 
 
 @dataclass
@@ -105,15 +124,6 @@ class _Recipe:
             raise ValueError("it holds no decisions")
         assert decisions is not None
         return cls(Target(**data["target"]), Config(**data["config"]), outputs, decisions, state)
-
-
-def _convert_again(model: nn.Module, recipe: _Recipe, library: Library) -> fx.GraphModule:
-    job = Job(model, recipe.target, Selection(recipe.config, model), library, False)
-    job.assemble(model, recipe.example_outputs, {}, None, NameBook(), recipe.decisions)
-    own = {key: t for key, t in model.state_dict().items() if not key.startswith(f"{STORE}.")}
-    model.load_state_dict(own | {f"{STORE}.{key}": value for key, value in recipe.state.items()})
-    with warning_filters.ignored(FallbackWarning):  # it warned when it was converted
-        return convert(model)
 
 
 def _another_model(path: FilePath, problem: str) -> CheckpointError:

@@ -35,16 +35,26 @@ def keep_calibrated_graphs(
         elif not ready and region.path and not _has_run_inside(region, regions, usage):
             unreached.append(region.path)
     observers = [q for q in store.all_of(Quantizer) if not q.format.fixed_range]
-    if observers and all(quantizer.name in unseen for quantizer in observers):
+    # Python code may only compute with its weights, and so pass no quantizer of activations.
+    has_layers = any(usage.layout(weight.index) for weight in regions[""].weights)
+    is_settled = usage.has_run(regions[""].index) and not (has_layers or needed)
+    if observers and not is_settled and all(quantizer.name in unseen for quantizer in observers):
         needed = needed or {quantizer.name for quantizer in observers}
         missing = missing or dict.fromkeys(q.name for q in observers if q.name in needed)
     if missing:
         raise NotCalibratedError(
             f"{len(missing)} of {len(needed)} quantizers have seen no data (first: "
             f"{next(iter(missing))}). Run fxquant.calibrate(prepared, loader), or train, before "
-            "convert()."
+            "convert(). To keep the other ranges, give it only_missing=True."
         )
-    return unreached
+    # A layer that has once been called by itself is in its parent's graph too.
+    rows = (row for region in regions.values() for v in region.variants for row in v.rows)
+    covered = {row.weight for row in rows}
+    return [
+        p
+        for p in unreached
+        if not regions[p].weights or any(w.path not in covered for w in regions[p].weights)
+    ]
 
 
 def _has_run_inside(region: Region, regions: Mapping[str, Region], usage: Usage) -> bool:

@@ -1,6 +1,7 @@
 """``export`` and ``lower``: hand a converted model to a back end, and check what comes back."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,7 @@ def export(
     dynamic_batch: bool = False,
     dynamic_size: bool = False,
     test_vectors: bool = False,
+    metadata: Mapping[str, str] | None = None,
     **options: Any,
 ) -> None:
     """Write a converted model, once the file has been run and compared with it.
@@ -42,6 +44,7 @@ def export(
         dynamic_batch: Free each input's first axis.
         dynamic_size: Free the axes after an image's channels, and the length of token ids.
         test_vectors: Add each op's result on the example to the integer format.
+        metadata: Texts to store by name: ONNX's ``metadata_props``, or OpenVINO's ``rt_info``.
         options: Any that the back end of another package declares.
 
     Raises:
@@ -68,6 +71,7 @@ def export(
         "dynamic_batch": dynamic_batch,
         "dynamic_size": dynamic_size,
         "test_vectors": test_vectors,
+        "metadata": metadata and _checked_metadata(metadata),
     }
     options |= {name: value for name, value in flags.items() if value}
     job = BackendJob(parts.root, example, registry.checked_options(installed, options, path))
@@ -127,6 +131,17 @@ def _checked(converted: nn.Module, example_inputs: object, caller: str) -> tuple
         raise ModelError(f"{caller}() got a prepared model. Pass it fxquant.convert(prepared).")
     given = Arguments.of(example_inputs)
     return parts, Call(given.args, given.kwargs).map(lambda tensor: tensor.detach().cpu())
+
+
+def _checked_metadata(metadata: object) -> dict[str, str]:
+    if not isinstance(metadata, Mapping):
+        raise ExportError(f"metadata is a {type(metadata).__name__}. Give a dict of strings.")
+    for key, value in metadata.items():
+        if not (isinstance(key, str) and isinstance(value, str)):
+            raise ExportError(
+                f"metadata holds only strings. Pass {key!r} and its value through str."
+            )
+    return dict(metadata)
 
 
 def _write_checked(

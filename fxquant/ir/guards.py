@@ -17,7 +17,8 @@ from fxquant.stored import Stored
 from fxquant.util import authors, torch_private
 from fxquant.util.copying import Owned
 
-Test = Literal["is None", "is true", "is instance"]
+Test = Literal["is None", "is true", "is instance", "equals"]
+OPTIONS = "**"  # among a call's arguments: the flags and names that ``**kwargs`` has taken
 _UNWATCHED: Fingerprint = ("unwatched", None, None)  # and so is whatever is read from it
 _CHANGED = object()
 _ANY = "any"  # in place of a fingerprint's detail
@@ -29,11 +30,13 @@ class Question:
 
     parameter: str
     test: Test
-    classes: Any = None  # as the user gave them to isinstance
+    classes: Any = None  # as the user gave them to isinstance; or what it must equal
 
     def answer(self, value: object) -> bool:
         if self.test == "is None":
             return value is None
+        if self.test == "equals":
+            return value == self.classes
         return bool(value) if self.test == "is true" else isinstance(value, self.classes)
 
 
@@ -89,9 +92,9 @@ class Guards(Owned, Stored):
 
     def fit_arguments(self, arguments: dict[str, Any]) -> bool:
         for question, answer in self.answers.items():
-            if question.answer(arguments[question.parameter]) != answer:
+            if question.answer(arguments.get(question.parameter)) != answer:
                 return False
-        return True
+        return OPTIONS not in arguments or any(q.parameter == OPTIONS for q in self.answers)
 
     def fit_model(self) -> bool:
         if not torch.compiler.is_dynamo_compiling():

@@ -18,6 +18,7 @@ from fxquant.util import torch_private
 
 _MOMENTUM = 0.05
 _NARROWEST = 1e-8  # the range of a tensor of zeros
+_GROWTH = 1.5  # of a learned range in one step, so that no freak batch can stretch it far
 
 
 class Quantizer(State):
@@ -181,7 +182,9 @@ class Quantizer(State):
             return None  # a checkpointed forward, run again for backward
         floor = -math.inf if clamp is None or clamp[0] is None else clamp[0]
         ceiling = math.inf if clamp is None or clamp[1] is None else clamp[1]
-        momentum = 0.0 if self.format.learned else _MOMENTUM
+        needed = None
+        if self.format.learned:
+            needed = self._needed_reach(clamped(x.detach(), clamp))
         smallest, largest = affine.extremes(x)
         # On both paths, one overflow must not poison the range.
         if observing is True and is_on_host(x):
@@ -191,24 +194,45 @@ class Quantizer(State):
                 old_low, old_high, weight = (stored := self.own("range")).tolist()
                 if old_high - old_low > 2 * _NARROWEST * weight > 0:
                     old_low, old_high = old_low / weight, old_high / weight
-                    low = old_low + momentum * (low - old_low)
-                    high = old_high + momentum * (high - old_high)
+                    if needed is None:
+                        low = old_low + _MOMENTUM * (low - old_low)
+                        high = old_high + _MOMENTUM * (high - old_high)
+                    else:
+                        reach = max(-old_low, old_high)
+                        reach = _GROWTH * reach if reach < needed.item() else 0.0
+                        low, high = min(old_low, max(low, -reach)), max(old_high, min(high, reach))
                 stored.numpy()[:] = low, high, 1
             return None
         smallest, largest, old = smallest.float(), largest.float(), self._unweighted_range()
         one = torch.rsub(largest - smallest, 1, alpha=0)  # NaN unless both are finite
         ends = smallest.clamp(floor, 0.0), largest.clamp(min(_NARROWEST, ceiling), ceiling)
         batch = torch.stack((*ends, one))
-        moved = torch.where(old[1] - old[0] > 2 * _NARROWEST, old.lerp(batch, momentum), batch)
+        if needed is None:
+            moved = old.lerp(batch, _MOMENTUM)
+        else:
+            reach = old[:2].abs().max()
+            reach = _GROWTH * reach * (reach < needed)
+            near = batch.clamp(-reach, reach)
+            moved = torch.stack((near[0].minimum(old[0]), near[1].maximum(old[1]), one))
+        moved = torch.where(old[1] - old[0] > 2 * _NARROWEST, moved, batch)
         new = torch.where(one == observing, moved, old)
         self.range.copy_(new)
         return new
+
+    def _needed_reach(self, x: Tensor) -> Tensor:
+        """A learned range follows its tensor only if that outgrows it, as from a start at zero.
+
+        A range that suits bell-shaped values reaches about this far, and is left to learning.
+        """
+        multiple = min(self.format.codes.dtype.bits / 2, 4) / math.sqrt(x.numel())
+        return multiple * torch.linalg.vector_norm(x.float())
 
     def _warn_uncalibrated(self) -> None:
         if not self.training:
             warnings.warn(
                 "Quantizers that have seen no data let values through in float. "
-                "Run fxquant.calibrate(prepared, loader), or train, first.",
+                "Run fxquant.calibrate(prepared, loader), or train, first. To keep the other "
+                "ranges, give it only_missing=True.",
                 FallbackWarning,
                 stacklevel=1,
             )

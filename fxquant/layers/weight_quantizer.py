@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from fxquant.errors import ModelError
 from fxquant.layers import affine, state
 from fxquant.layers.affine import QParams, StraightThrough, per_row
 from fxquant.layers.state import LEAST_WEIGHT, Flag, State
@@ -36,7 +37,9 @@ _UNFITTED = Fit()
 class WeightQuantizer(State):
     fitted: Tensor  # weighted: the head, the corrections, and the log clips unless they are learned
     log_clip: nn.Parameter | None
-    offsets: Tensor  # what `refine` adds to each nearest step, flat
+    # Weighted, with the weight last: what `refine` adds to each nearest step, flat. A long average
+    # stalls in float16, but an offset and its weight stall alike.
+    offsets: Tensor
     is_rounding = True  # off on throwaway copies, to measure how much this one matters
 
     def __init__(
@@ -50,7 +53,7 @@ class WeightQuantizer(State):
         self.register_parameter(
             "log_clip", nn.Parameter(state.zeros(self.rows)) if is_learned else None
         )
-        self.register_buffer("offsets", torch.zeros(math.prod(shape), dtype=torch.int8))
+        self.register_buffer("offsets", torch.zeros(math.prod(shape) + 1, dtype=torch.float16))
 
     def extra_repr(self) -> str:
         return f"{self.name}, bits={self.format.bits}"
@@ -67,6 +70,10 @@ class WeightQuantizer(State):
         if f"{prefix}fitted" in state and f"{prefix}offsets" not in state:  # left out, as zeros
             state[f"{prefix}offsets"] = torch.zeros_like(self.offsets)
 
+    def fits(self, rows: Tensor) -> bool:
+        """Whether it has an offset for each of these weights."""
+        return self.offsets.numel() == rows.numel() + 1
+
     def fit(self, layout: Layout) -> Fit:
         fitted, rows = self.own("fitted"), self.rows
         parts: list[Tensor | None]  # the corrections, then the log clips
@@ -75,6 +82,12 @@ class WeightQuantizer(State):
             weights = weights.tolist()
             if not (any(weights) or self.format.learned):
                 return _UNFITTED
+            if any(weights[REFINED:]) and not self.own("offsets")[-1].item() > 0:
+                raise ModelError(
+                    f"{self.name} is an average that has missed the roundings from refine(), since "
+                    "it goes by the keys that a state_dict had before. Make the average after "
+                    "refine(), or load the refined model's state_dict into it once."
+                )
             parts = [
                 fitted[start : start + rows] / weight if weight > 0 else None
                 for start, weight in ((HEAD, weights[CORRECTION]), (HEAD + rows, weights[CLIP]))
@@ -103,6 +116,12 @@ class WeightQuantizer(State):
     def set_offsets(self, offsets: Tensor, layout: Layout) -> None:
         self.clear_offsets()
         self._set(REFINED + layout.transposed, self.offsets, offsets.flatten())
+        self.offsets[-1] = offsets.any()
+
+    def scale_rows(self, factor: Tensor) -> None:
+        """Follow a weight whose rows have been multiplied, as by merging a BatchNorm into it."""
+        self.fitted[HEAD : HEAD + len(factor)].mul_(factor)
+        self.offsets[:-1].view(len(factor), -1).mul_(factor.sign()[:, None])
 
     def clear_offsets(self) -> None:
         self.fitted[REFINED:HEAD] = 0
@@ -131,12 +150,13 @@ class WeightQuantizer(State):
         if qparams.scale.requires_grad:
             qparams = qparams._replace(scale=qparams.scale.detach())
         steps = affine.nearest_steps(rows.detach(), qparams, codes)
-        is_refined = fit.is_refined is not False and self.offsets.numel() == rows.numel()
+        is_refined = fit.is_refined is not False and self.fits(rows)
         if is_refined:
+            offsets, weight = self.offsets[:-1].view(rows.shape), self.offsets[-1]
+            offsets = (offsets / weight).nan_to_num_().round_()  # all zeros, if it has no weight
             sign = None if factor is None else per_row(factor.detach().sign(), rows)
             if isinstance(fit.is_refined, Tensor):
                 sign = fit.is_refined if sign is None else sign * fit.is_refined
-            offsets = self.offsets.view(rows.shape)
             steps = steps.add_(offsets) if sign is None else steps.addcmul_(offsets, sign)
         spans_all = codes.symmetric and codes.dtype.bits not in _REACH and fit.log_clip is None
         if is_refined or not spans_all:

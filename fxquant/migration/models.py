@@ -10,7 +10,9 @@ import torch
 
 from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.preparation.compiler import Compiler
+from fxquant.preparation.upkeep import Upkeep
 from fxquant.prepared import header, state_v1
+from fxquant.prepared.fitted_weights import watch_loads
 from fxquant.prepared.interception import Interception, PythonCall
 from fxquant.prepared.norm_modes import NormModes
 from fxquant.prepared.parts import PARTS, Parts
@@ -92,6 +94,8 @@ def _split(store: Store, old: Fields, regions: dict[str, Fields]) -> None:
         compiler.called = list(compiler.example_run.called) if compiler.example_run else []
         for quantizer in store.all_of(WeightQuantizer):
             _upgrade_weight_quantizer(quantizer, parts)
+        watch_loads(weights, store)
+        step.keeper = Upkeep(compiler, None)
     decisions = compiler and compiler.decisions()
     store.close(header.pack(header.describe(parts.target, parts.config, decisions)))
     if devices := [b.device for m in tables_in(old)[0].values() for b in m.buffers()]:
@@ -117,7 +121,9 @@ def _upgrade_weight_quantizer(quantizer: WeightQuantizer, parts: Parts) -> None:
     quantizer.rows, quantizer.shape = len(correction), _shape_of(quantizer.name, offsets, parts)
     new = state_v1.weight_state(quantizer, correction, log_clip.detach(), offsets)
     buffers["fitted"] = new["fitted"]
-    buffers["offsets"] = new.get("offsets", offsets.new_zeros(math.prod(quantizer.shape)))
+    buffers["offsets"] = new.get(
+        "offsets", offsets.new_zeros(math.prod(quantizer.shape) + 1).half()
+    )
     if unsaved := unsaved_buffers(quantizer):
         unsaved.clear()
         unsaved.update(buffers)

@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from fxquant.errors import FallbackWarning
 from fxquant.ir.facts import facts, op_of
-from fxquant.ir.guards import Guards, Question
+from fxquant.ir.guards import OPTIONS, Guards, Question
 from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.layers.quantizer import Quantizer
 from fxquant.match.rewriting import apply_rewrites
@@ -36,7 +36,7 @@ from fxquant.stored import Stored
 from fxquant.trace import leaves, primitives
 from fxquant.trace.attributes import join
 from fxquant.trace.exclusions import TraceExclusions
-from fxquant.trace.tracer import Trace, trace
+from fxquant.trace.tracer import Options, Trace, trace
 from fxquant.util.copying import Owned
 from fxquant.util.torch_private import (
     hidden_from_compiler,
@@ -87,12 +87,15 @@ class Compiler(Owned, Stored):
 
     def replan(self, decisions: Decisions) -> None:
         self.follow(decisions)
+        self.forget_plans()
+        with torch.inference_mode(False):
+            self.complete(decisions.called)
+
+    def forget_plans(self) -> None:
         self.context.planned, self.context.available, self.plans = set(), None, {}
         for region in self.parts.regions.values():
             region.variants = []
         self.parts.store.reopen()
-        with torch.inference_mode(False):
-            self.complete(decisions.called)
 
     def _build_all(self, also_called: Iterable[str]) -> None:
         """Build the root, and whatever its graphs and the Python forwards under it call."""
@@ -151,23 +154,40 @@ class Compiler(Owned, Stored):
         return called
 
     def _build_unusual(
-        self, region: Region, twin: nn.Module, ask: Ask
+        self, region: Region, twin: nn.Module, ask: Ask, options: Options = ()
     ) -> tuple[Variant, fx.Graph | None]:
         """What fails only here must not cost the usual call its graph."""
-        answers: dict[Question, bool] = {}
+        answers = {Question(OPTIONS, "equals", options): True} if options else {}
+        if options and not self.traces_options(region):
+            region.variants.append(
+                Variant(Guards(answers), None, Refusal.of(RefusalCode.EXTRA_ARGUMENTS))
+            )
+            return region.variants[-1], None
         exclusions = dataclasses.replace(
             self.exclusions,
             python=dict(self.exclusions.python),
             whole_functions=set(self.exclusions.whole_functions),
         )
         result = trace(
-            twin, region.path, exclusions, lambda q: answers.setdefault(q, ask(q)), region.module
+            twin,
+            region.path,
+            exclusions,
+            lambda q: answers.setdefault(q, ask(q)),
+            region.module,
+            options,
         )
         if isinstance(result, Trace):
             return self._add(region, twin, result), result.graph
         guards = Guards.on_mode(answers, region.module, twin.training)
         region.variants.append(Variant(guards, refusal=result))
         return region.variants[-1], None
+
+    def traces_options(self, region: Region) -> bool:
+        """Not if the example has passed some: the forwards that it then called have the graphs."""
+        has_inner_graphs = any(
+            p.startswith(f"{region.path}.".lstrip(".")) for p in self.called if p != region.path
+        )
+        return self.context.rules.traces_options and not has_inner_graphs
 
     def _add(self, region: Region, twin: nn.Module, traced: Trace) -> Variant:
         graph = traced.graph
@@ -190,7 +210,8 @@ class Compiler(Owned, Stored):
         program = Program(rewrite_graph(graph, plan, self.parts.interception))
         operations = [records.operation_of(node) for node in plan.rows]
         rows, quantizers = list(plan.rows.values()), list(plan.quantizers)
-        return Variant(guards, program, None, rows, quantizers, operations)
+        calls_python = any(op_of(node).opaque for node in graph.nodes)
+        return Variant(guards, program, None, rows, quantizers, operations, calls_python)
 
     def build_usual(self, region: Region) -> None:
         """Build for the module's present state, as preparation did for the two modes."""
@@ -211,8 +232,14 @@ class Compiler(Owned, Stored):
                 region,
                 region.module,
                 lambda q: q.answer(arguments[q.parameter]),
+                arguments.get(OPTIONS, ()),
             )
-        if variant.refusal and had_graph and self.context.available is not None:
+        # It is no news if this kind of call has always stayed Python.
+        earlier = (v for v in region.variants[:-1] if v.guards.fit_arguments(arguments))
+        is_news = OPTIONS not in arguments and not any(
+            v.refusal and v.guards.answers for v in earlier
+        )
+        if variant.refusal and had_graph and is_news and self.context.available is not None:
             warnings.warn(
                 f"The forward of {region.path or 'the model'} runs as Python for this call, unlike "
                 f"in the report: it {variant.refusal.reason}. Its layers are quantized one by one.",

@@ -26,6 +26,7 @@ from fxquant.trace import primitives
 from fxquant.trace.exclusions import TraceExclusions
 from fxquant.util import randomness
 from fxquant.util.copying import structural_copy
+from fxquant.util.modes import set_mode
 from fxquant.util.values import Arguments
 
 
@@ -38,7 +39,7 @@ def run_example(
 ) -> ExampleRun:
     """Also fills ``context.example_outputs``."""
     sandbox = structural_copy(model, clone=True)
-    sandbox.eval()
+    set_mode(sandbox, False)
     compiler = assembly.attach(sandbox, _InterpretingCompiler, context, exclusions, names)
     parts, run = compiler.parts, ExampleRun()
     usage, weights, regions = parts.store.usage, parts.weights.all(), parts.regions.items()
@@ -82,6 +83,9 @@ class _InterpretingCompiler(Compiler):
     """Leaves graphs as they were traced, and interprets them."""
 
     counter: _MacCounter
+
+    def traces_options(self, region: Region) -> bool:
+        return False
 
     def variant_of(self, graph: fx.Graph, key: str, module: nn.Module, guards: Guards) -> Variant:
         return Variant(guards, _Interpreted(graph, self))

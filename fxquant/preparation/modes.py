@@ -6,13 +6,14 @@ from torch import nn
 
 from fxquant.trace.tracer import Trace
 from fxquant.util.copying import structural_copy
+from fxquant.util.modes import set_mode
 
 
 def in_each_mode(module: nn.Module) -> Iterator[nn.Module]:
     """Copies in eval mode, then in train mode. A train() of the user's own may write to tensors."""
     for mode in (False, True):
         twin = structural_copy(module, clone=overrides_train(module), bare=True)
-        twin.train(mode)
+        set_mode(twin, mode)
         yield twin
 
 

@@ -21,7 +21,13 @@ from fxquant.preparation import assembly, wrappers
 from fxquant.preparation.compiler import Compiler
 from fxquant.preparation.example_run import run_example
 from fxquant.preparation.findings import ExampleRun
+from fxquant.preparation.inheritance import Inheritance
+from fxquant.preparation.sharing import SharedBuffers
+from fxquant.preparation.structure import modules_of
+from fxquant.preparation.upkeep import keep_up, upkeep_of
 from fxquant.preparation.verification import Verifier
+from fxquant.prepared.detaching import detach, float_copy
+from fxquant.prepared.parts import own_parts
 from fxquant.prepared.root import Root
 from fxquant.prepared.store import STORE
 from fxquant.spec import targets
@@ -56,7 +62,8 @@ def auto_prepare(
     """Return a model that simulates ``target``'s integers, ready to calibrate or train.
 
     Args:
-        model: Any float model. It is not changed, unless ``inplace``.
+        model: Any float model. It is not changed, unless ``inplace``. A prepared model that has
+            been edited, or a part of a prepared one, will do too, and keeps its ranges.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. With it,
             the result is checked against ``model`` with quantization off.
         target: A built-in name, a TOML file or a ``Target``.
@@ -80,7 +87,8 @@ def auto_prepare(
     """
     if copy and inplace:
         raise ConfigError("copy and inplace exclude each other. Give one of them.")
-    model = usable(model, inplace)
+    earlier = _earlier_state(model)
+    given, model = model, usable(model if earlier is None else float_copy(model), inplace)
     config = (
         Config.from_toml(config) if isinstance(config, str | os.PathLike) else config or Config()
     )
@@ -107,8 +115,27 @@ def auto_prepare(
             )
     compiler.call_site = next(map(source_of, user_frames()), None)
     if inplace:  # only now that all has gone well on a copy
+        if earlier is not None:
+            job.model = given
+            for module in modules_of(given).values():
+                detach(module)
         compiler = job.repeat_in_place(compiler)
+    upkeep = keep_up(compiler)
+    if not (copy or inplace):
+        upkeep.shared = SharedBuffers(given, compiler.parts.root)
+    if earlier is not None:
+        upkeep.inherit(earlier)
     return compiler.parts.root  # type: ignore[return-value]
+
+
+def _earlier_state(model: object) -> Inheritance | None:
+    """If it is a prepared model that has been edited, or a part of a prepared one."""
+    if not isinstance(model, nn.Module) or (upkeep := upkeep_of(model)) is None:
+        return None
+    upkeep.follow_changes()
+    is_edited = upkeep.compiler.parts.root is model and upkeep.was_edited
+    is_part = not any(map(own_parts, model.modules()))
+    return upkeep.inheritance_for(model) if is_edited or is_part else None
 
 
 @dataclass
@@ -139,11 +166,11 @@ class Job:
 
     def repeat_in_place(self, trial: Compiler) -> Compiler:
         outputs, python = trial.context.example_outputs, trial.exclusions.python
-        detach = assembly.detacher(self.model)
+        undo = assembly.detacher(self.model)
         try:
             compiler = self.assemble(self.model, outputs, python, trial.example_run, trial.names)
         except BaseException:  # such as Ctrl-C
-            detach()
+            undo()
             raise
         compiler.notes, compiler.call_site = trial.notes, trial.call_site
         return compiler

@@ -11,6 +11,7 @@ from fxquant.prepared.parts import own_parts
 from fxquant.prepared.store import STORE
 from fxquant.util import interrupts, randomness, warning_filters
 from fxquant.util.copying import structural_copy
+from fxquant.util.modes import set_mode
 from fxquant.util.values import Arguments, tensors_in
 
 _TOLERANCES = {"outputs": 1e-3, "buffers": 1e-3, "gradients": 3e-2}
@@ -74,7 +75,7 @@ class Verifier:
 
     def _observe(self, model: nn.Module, training: bool) -> _Behaviour:
         sandbox = structural_copy(model, clone=True)
-        sandbox.train(training)
+        set_mode(sandbox, training)
         parts = own_parts(sandbox)
         in_float = parts.store.switches.held_at(False, False) if parts else contextlib.nullcontext()
         with (

@@ -11,7 +11,7 @@ from fxquant.plan.records import Decisions
 from fxquant.prepared import header, state_v1
 from fxquant.prepared.header import Header
 from fxquant.prepared.parts import Parts
-from fxquant.prepared.store import STORE
+from fxquant.prepared.store import QUANTIZE, STORE, WEIGHTS
 from fxquant.util.copying import structural_copy
 
 Entries = dict[str, Tensor]  # ours, without the store's prefix
@@ -29,18 +29,24 @@ class Mismatch(CheckpointError):
         return CheckpointError, self.args
 
 
-def admit(parts: Parts, state: dict[str, Any], prefix: str) -> None:
+def admit(parts: Parts, state: dict[str, Any], prefix: str, is_strict: bool) -> None:
     """Raise unless ``state`` fits, and bring our entries in it to the model's present form.
 
-    A float checkpoint is completed with our present state.
+    A float checkpoint is completed with our present state. Unless ``is_strict``, it may be partial.
     """
     ours = f"{prefix}{STORE}."
     stored = {key.removeprefix(ours): state[key] for key in state if key.startswith(ours)}
-    if stored:
-        choices, translate = _read(parts, stored)
+    is_strict = is_strict or parts.store.is_converted
+    has_header = is_strict or not {"header", state_v1.HEADER_KEY}.isdisjoint(stored)
+    choices, translate = _read(parts, stored) if stored and has_header else ([], lambda _: stored)
     own = parts.root.state_dict(prefix=prefix, keep_vars=True)
-    _check_fit({k: v for k, v in own.items() if not k.startswith(ours)}, state, bool(stored))
-    entries = _follow(parts, choices, translate, ours) if stored else parts.store.state_dict()
+    floats = {key: value for key, value in own.items() if not key.startswith(ours)}
+    _check_fit(floats, state, is_strict and bool(stored))
+    if (entries := _follow(parts, choices, translate, ours, is_strict)) is None:
+        entries = parts.store.state_dict() | _fitting(parts, translate(parts), has_header)
+    if not is_strict:
+        loaded = {id(tensor) for key, tensor in floats.items() if key in state}
+        entries |= _fits_of_other_weights(parts, loaded)
     for key in stored:
         del state[ours + key]
     state.update({ours + key: value for key, value in entries.items()})
@@ -80,8 +86,12 @@ def _read(
 
 
 def _follow(
-    parts: Parts, choices: list[Decisions | None], translate: Callable[[Parts], Entries], ours: str
-) -> Entries:
+    parts: Parts,
+    choices: list[Decisions | None],
+    translate: Callable[[Parts], Entries],
+    ours: str,
+    is_strict: bool,
+) -> Entries | None:
     """Plan the model by the first choice that fits the entries. None leaves it as it is."""
     for decisions in choices:
         trial = parts if decisions is None else _replanned(structural_copy(parts), decisions)
@@ -89,13 +99,36 @@ def _follow(
         try:
             _check_entries(trial, entries, ours)
         except Mismatch:
-            if decisions is choices[-1]:
+            if is_strict and decisions is choices[-1]:
                 raise
             continue
         if decisions is not None:
             _replanned(parts, decisions)
-        break
-    return entries | {"header": parts.store.header}
+        return entries | {"header": parts.store.header}
+    return None
+
+
+def _fitting(parts: Parts, entries: Entries, has_same_config: bool) -> Entries:
+    """What a checkpoint of a related model has for the quantizers that both have."""
+    own = dict(parts.store.named_parameters()) | dict(parts.store.named_buffers())
+    kinds = (QUANTIZE, "switches", *[WEIGHTS] * has_same_config)
+    entries = {key: value for key, value in entries.items() if key.startswith(kinds)}
+    misfits = {
+        key.partition(".")[0]
+        for key, value in entries.items()
+        if key not in own or own[key].shape != value.shape
+    }
+    return {key: value for key, value in entries.items() if key.partition(".")[0] not in misfits}
+
+
+def _fits_of_other_weights(parts: Parts, loaded: set[int]) -> Entries:
+    """The model's own, for the weights that a checkpoint lacks."""
+    store, entries = parts.store, Entries()
+    for weight in parts.weights.all():
+        tensor, name = weight.tensor(), store.slots.get((WEIGHTS, weight.name))
+        if tensor is not None and name is not None and id(tensor) not in loaded:
+            entries |= store.weight_quantizer(weight.name).state_dict(prefix=f"{name}.")
+    return entries
 
 
 def _replanned(parts: Parts, decisions: Decisions) -> Parts:

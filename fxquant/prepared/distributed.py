@@ -1,34 +1,117 @@
-"""Keeps the ranges of all ranks the same, and true to all their data."""
+"""Gives all ranks the same ranges, true to all their data, whenever they share gradients.
+
+That is one small all-reduce at the end of a backward pass. So a rank never waits for the others
+at a point where the float model would not.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.algorithms.join import JoinHook
+from torch.nn.parallel import DistributedDataParallel
 
 from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.state import LEAST_WEIGHT
-from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.prepared.store import Store
+from fxquant.stored import Stored
 from fxquant.util import torch_private
+from fxquant.util.values import leaves_in
 
 
 def is_running() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def merge_ranges(store: Store) -> None:
-    """Each range becomes the union of all ranks' ranges, in one collective call."""
-    ranges = [quantizer.range for quantizer in store.all_of(Quantizer)]
-    if ranges and is_running():
-        # The largest of each: minus the low end, the high end, and whether the range is set.
-        ends = torch.stack(ranges)
-        ends = ends / ends[:, 2:].clamp_min(LEAST_WEIGHT)
-        ends[:, 0].neg_()
-        dist.all_reduce(ends, dist.ReduceOp.MAX)
-        ends[:, 0].neg_()
-        torch_private.copy_each(ranges, ends.unbind())
+@torch.no_grad()
+def merge_ranges(store: Store, group: Any = None, has_data: bool = True) -> None:
+    """Each range becomes the union of the ranks' ranges, and each mark of usage is shared."""
+    ranges, usage = [quantizer.range for quantizer in store.all_of(Quantizer)], store.usage.values
+    ends = torch.stack(ranges) if ranges else usage.new_zeros(0, 3)
+    signs = ends.new_ones(3)
+    signs[0].neg_()
+    # The largest of each: minus the low end, the high end, and whether the range is set.
+    ends = signs * ends / ends[:, 2:].clamp_min(LEAST_WEIGHT)
+    values = torch.cat((ends.flatten() * has_data, usage))
+    dist.all_reduce(values, dist.ReduceOp.MAX, group)
+    ends = signs * values[: ends.numel()].view(-1, 3)
+    torch_private.copy_each([*ranges, usage], [*ends.unbind(), values[ends.numel() :]])
 
 
-def merge_calibration(store: Store) -> None:
-    merge_ranges(store)
-    for quantizer in store.all_of(WeightQuantizer) if is_running() else ():
-        dist.all_reduce(quantizer.fitted)
-        quantizer.fitted /= dist.get_world_size()
+@dataclass(eq=False)
+class AfterBackward:
+    """Runs once at the end of a backward pass that reaches any of some forwards' outputs."""
+
+    action: Callable[[], None]
+    is_due: bool = False
+
+    @torch_private.hidden_from_compiler
+    def watch(self, output: object) -> None:
+        leaves = (leaf for leaf in leaves_in(output) if isinstance(leaf, Tensor))
+        for tensor in (tensor for tensor in leaves if tensor.grad_fn is not None):
+            self.is_due = True
+            tensor.register_hook(lambda _: torch_private.after_backward(self._run))
+
+    def _run(self) -> None:
+        if self.is_due:
+            self.is_due = False
+            self.action()
+
+
+class FollowsDDP(Stored):
+    """A forward hook on DistributedDataParallel, and a stand-in for its ``join_hook``."""
+
+    def __init__(self, wrapper: DistributedDataParallel, stores: Sequence[Store]) -> None:
+        self._from_data({"wrapper": wrapper, "stores": list(stores)})
+
+    def _to_data(self) -> dict[str, Any]:
+        return {"wrapper": self.wrapper, "stores": self.stores}
+
+    def _from_data(self, data: dict[str, Any]) -> None:
+        self.wrapper, self.stores = data["wrapper"], data["stores"]
+        self.merging = AfterBackward(self.merge)
+
+    def merge(self, has_data: bool = True) -> None:
+        for store in self.stores:
+            merge_ranges(store, self.wrapper.process_group, has_data)
+
+    def see_forward(self, _: nn.Module, args: object, output: object) -> None:
+        if torch.is_grad_enabled() and self.wrapper.require_backward_grad_sync:
+            self.merging.watch(output)
+
+    def join_hook(self, **options: Any) -> JoinHook:
+        hook = type(self.wrapper).join_hook(self.wrapper, **options)
+        hook.main_hook = functools.partial(self._shadow, hook.main_hook)
+        return hook
+
+    def _shadow(self, shadow_step: Callable[[], None]) -> None:
+        """A rank that has run out of data answers each collective call of the others."""
+        shadow_step()
+        if self.wrapper.require_forward_param_sync:  # they have shared gradients
+            self.merge(has_data=False)
+
+
+def enter_ddp(wrapper: DistributedDataParallel, model: nn.Module) -> None:
+    """``wrapper`` is being built. Our state starts as rank 0's, and is then left out of its work.
+
+    Or it would broadcast buffers in each forward, also where the float model has none.
+    """
+    stores = {path: m for path, m in model.named_modules() if isinstance(m, Store)}
+    for path, store in stores.items():
+        wrapper.parameters_to_ignore.update(name for name, _ in store.named_buffers(path))
+        broadcast(list(store.buffers()), 0, wrapper.process_group)
+    if trainable := [store for store in stores.values() if not store.is_converted]:
+        follower = FollowsDDP(wrapper, trainable)
+        wrapper.register_forward_hook(follower.see_forward)
+        vars(wrapper)["join_hook"] = follower.join_hook
+        for store in trainable:
+            store.is_under_ddp = True
+
+
+def broadcast(tensors: Sequence[Tensor], rank: int, group: Any = None) -> None:
+    for tensor in tensors:
+        dist.broadcast(tensor.detach(), group=group, group_src=rank)

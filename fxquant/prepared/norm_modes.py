@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from fxquant.layers.switches import Switch
@@ -28,6 +29,12 @@ class NormModes(Owned, Stored):
         if not (self.store.is_converted or self.store.switches.values.is_meta):
             self.follow(self.store.switches.is_on(Switch.NORMS_FROZEN))
 
+    def notice_wiped_statistics(self) -> None:
+        if self.applied and not torch.compiler.is_compiling():
+            first = next((m for m in self.root.modules() if isinstance(m, BatchNorm)), None)
+            if first is not None and not first.training and not _has_statistics(first):
+                self.apply(True)
+
     def follow(self, is_frozen: bool) -> None:
         if is_frozen != self.applied:
             self.apply(is_frozen)
@@ -36,4 +43,10 @@ class NormModes(Owned, Stored):
         self.applied = is_frozen
         for norm in self.root.modules():
             if isinstance(norm, BatchNorm):
-                norm.training = self.store.training and not is_frozen
+                norm.training = self.store.training and not (is_frozen and _has_statistics(norm))
+
+
+def _has_statistics(norm: BatchNorm) -> bool:
+    """False if they have just been wiped to be gathered anew, as by SWA's ``update_bn``."""
+    count = norm.num_batches_tracked
+    return norm.momentum is not None or count is None or count.is_meta or bool(count)

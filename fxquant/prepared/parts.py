@@ -7,8 +7,8 @@ from torch import nn
 from fxquant.errors import ModelError
 from fxquant.prepared.interception import Interception
 from fxquant.prepared.norm_modes import NormModes
-from fxquant.prepared.region import Builder, Region
-from fxquant.prepared.store import Store
+from fxquant.prepared.region import Builder, Region, is_model_running
+from fxquant.prepared.store import STORE, Store
 from fxquant.prepared.training_step import TrainingStep
 from fxquant.prepared.weights import WeightIndex
 from fxquant.spec.config import Config
@@ -45,6 +45,11 @@ class Parts(Attachment, Stored):
         """None for a converted model, which builds no more graphs."""
         return self.regions[""].builder
 
+    def follow_changes(self) -> None:
+        """Bring the plan up to date with any edit or move of the model."""
+        if (keeper := self.step.keeper) is not None and not is_model_running():
+            keeper.follow_changes()
+
 
 def own_parts(module: nn.Module) -> Parts | None:
     """If the module is itself the root of a prepared or converted model."""
@@ -55,6 +60,11 @@ def parts_of(model: object, caller: str) -> Parts:
     """Also from inside a wrapper such as DDP or ``torch.compile``."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     if (parts := next(filter(None, map(own_parts, modules)), None)) is None:
+        if isinstance(model, nn.Module) and any(STORE in vars(m) for m in model.modules()):
+            raise ModelError(
+                f"{caller}() got a part of a prepared model. Pass it the whole, or prepare the "
+                "part again with fxquant.auto_prepare, which keeps its ranges."
+            )
         raise ModelError(
             f"{caller}() needs a prepared model, but got a {type(model).__name__} that is not one. "
             "Pass it what fxquant.auto_prepare(model) returns."
@@ -66,4 +76,5 @@ def trainable_parts(prepared: object, caller: str) -> Parts:
     parts = parts_of(prepared, caller)
     if parts.store.is_converted:
         raise ModelError(f"{caller}() got a converted model. Pass it the prepared one.")
+    parts.follow_changes()
     return parts

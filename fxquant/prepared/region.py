@@ -8,16 +8,18 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning, ModelError
 from fxquant.ir.guards import Guards
+from fxquant.ir.reads import has_hooks
 from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.rows import Row
 from fxquant.plan.records import Decisions, Operation
 from fxquant.prepared.interception import Interception, run_unintercepted
 from fxquant.prepared.program import Program
-from fxquant.prepared.training_step import TrainingStep
+from fxquant.prepared.training_step import Keeper, TrainingStep
 from fxquant.prepared.usage import Run
 from fxquant.prepared.weights import Weight
 from fxquant.stored import Stored
@@ -29,7 +31,18 @@ from fxquant.util.exceptions import also_a
 from fxquant.util.torch_private import buffer_table, child_table
 
 # Building numbers the ops and adds to the store, so threads take turns.
-_building = threading.RLock()
+building = threading.RLock()
+
+
+class _Thread(threading.local):
+    is_in_python = False  # of a prepared model, which must not be planned again under its feet
+
+
+_thread = _Thread()
+
+
+def is_model_running() -> bool:
+    return torch.compiler.is_compiling() or _thread.is_in_python
 
 
 @dataclass(eq=False)
@@ -42,6 +55,7 @@ class Variant(Owned, Stored):
     rows: list[Row] = field(default_factory=list)
     quantizers: list[str] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)  # of its rows
+    calls_python: bool = True
 
 
 class Builder(Protocol):
@@ -81,6 +95,10 @@ class Region(Attachment, Stored):
     def _from_data(self, data: dict[str, Any]) -> None:
         vars(self).update(data, _signature=None, _weights=None)
 
+    def restart(self, path: str, index: int) -> None:
+        self.path, self.index = path, index
+        self.variants, self.refusal, self._weights = [], None, None
+
     def detached(self) -> Callable[..., Any]:
         return self.own_forward or type(self.module).forward.__get__(self.module)
 
@@ -114,24 +132,49 @@ class Region(Attachment, Stored):
             fits_call = all(self.signature.usual_answer(q) == answer for q, answer in answers)
             return fits_call and variant.guards.fit_model()
 
-        with _building:
+        with building:
             if self.builder is not None and not (self.refusal or any(map(is_usual, self.variants))):
                 self.builder.build_usual(self)
         return next(filter(is_usual, self.variants), None)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         with interrupts.restoring():
-            # A training framework may go past the root, straight to its children.
-            if "." in self.path or not self.interception.store.training:
-                return self._run(args, kwargs)
-            return self.step.run(self._run, args, kwargs)
+            if (keeper := self.step.keeper) is None or is_model_running():
+                return self._enter(args, kwargs)
+            keeper.follow_move()
+            self.step.follow_facade()
+            arguments = None if self.refusal else self.signature.bind(args, kwargs)
+            variant = None if arguments is None else self._fitting(arguments)
+            if variant is not None and not variant.calls_python:  # its guards have seen all
+                return self._enter(args, kwargs, variant)
+            return self._enter_python(keeper, args, kwargs)
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _enter_python(self, keeper: Keeper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        keeper.follow_changes()
+        if self.builder is None:  # its module has left the model, or has a new region
+            return self.detached()(*args, **kwargs)
+        with interrupts.undone_by(lambda: setattr(_thread, "is_in_python", False)):
+            _thread.is_in_python = True
+            output = self._enter(args, kwargs)
+        keeper.accept_changes()
+        return output
+
+    def _enter(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Variant | None = None
+    ) -> Any:
+        # A training framework may go past the root, straight to its children.
+        if "." in self.path or not self.interception.store.training:
+            return self._run(args, kwargs, variant)
+        return self.step.run(self._run, args, kwargs, variant)
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Variant | None) -> Any:
         arguments = None if self.refusal else self.signature.bind(args, kwargs)
-        variant = None if arguments is None else self._variant_for(arguments)
+        # The step may have changed the BatchNorms' modes.
+        if arguments is not None and (variant is None or self.interception.store.training):
+            variant = self._variant_for(arguments)
         store = self.interception.store
         is_active = store.is_active
-        is_noted = is_active and not store.is_converted
+        is_noted = is_active and not (store.is_converted or self._is_being_profiled())
         if variant is not None and variant.program is not None and arguments is not None:
             values = [arguments[name] for name in self.signature.names]
             # An empty batch, such as a detector's when it finds nothing, shows a quantizer nothing.
@@ -147,6 +190,12 @@ class Region(Attachment, Stored):
         if is_noted:
             store.usage.note_run(self.index, Run.AS_PYTHON)
         return self._run_python(args, kwargs)
+
+    def _is_being_profiled(self) -> bool:
+        """A hook makes a layer run by itself. That does not show that inference will."""
+        store = self.interception.store
+        is_idle = not store.training and store.switches.on_tensor is None and self.path
+        return bool(is_idle) and not torch.compiler.is_compiling() and has_hooks(self.module)
 
     def _run_python(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.interception.store.is_active:
@@ -188,7 +237,7 @@ class Region(Attachment, Stored):
         if (variant := self._fitting(arguments)) is not None:
             return variant
         if self.builder is not None:
-            with _building:
+            with building:
                 return self._fitting(arguments) or self.builder.build_for_call(self, arguments)
         fitting = (v for v in self.variants if v.program and v.guards.fit_arguments(arguments))
         if (outdated := next(fitting, None)) is not None:

@@ -1,5 +1,6 @@
 """What makes the root of a prepared model a GraphModule, while it stays the user's model."""
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -8,9 +9,11 @@ from torch import Tensor, fx, nn
 
 from fxquant.errors import ModelError
 from fxquant.prepared import checkpoints, graph_view, toggles
+from fxquant.prepared import registration as registration  # it installs its hook
 from fxquant.prepared.parts import PARTS, Parts, own_parts, parts_of
 from fxquant.prepared.region import Region
 from fxquant.prepared.store import STORE
+from fxquant.util.modes import is_facade
 from fxquant.util.subclassing import Mixin, extend
 from fxquant.util.torch_private import (
     CODE_ATTRIBUTE,
@@ -18,6 +21,7 @@ from fxquant.util.torch_private import (
     ReplicatesAsModule,
     child_table,
     convert_tensors,
+    is_loading_strictly,
     root_events,
 )
 
@@ -95,10 +99,13 @@ def _region(root: nn.Module) -> Region:
 def _move_store(root: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     if (parts := own_parts(root)) is not None:
         convert_tensors(parts.store, convert)
+        if parts.step.keeper is not None:
+            parts.step.keeper.follow_move()
 
 
 def _admit(root: nn.Module, state: dict[str, Any], prefix: str) -> None:
-    checkpoints.admit(parts_of(root, "load_state_dict"), state, prefix)
+    (parts := parts_of(root, "load_state_dict")).follow_changes()
+    checkpoints.admit(parts, state, prefix, is_loading_strictly())
 
 
 class Root(root_events(_move_store, _admit), Mixin):  # type: ignore[misc]
@@ -115,13 +122,22 @@ class Root(root_events(_move_store, _admit), Mixin):  # type: ignore[misc]
             ours(self)
         return super().apply(fn)
 
-    def train(self: Any, mode: bool = True) -> nn.Module:
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (parts := own_parts(self)) is not None:
+            parts.follow_changes()
+        return super().state_dict(*args, **kwargs)
+
+    def train(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_facade(self):
+            return super().train(*args, **kwargs)
+        args = args or (() if kwargs else (True,))
+        mode = next(iter((*args, *kwargs.values())))
         parts = own_parts(self)  # a bare copy has none
         if parts is not None and parts.store.is_converted and mode:
             raise ModelError(
                 "A converted model cannot train. Train the prepared one, and convert again."
             )
-        super().train(mode)
+        super().train(*args, **kwargs)
         if parts is not None:
             parts.store.train(mode)
             if mode:
@@ -136,6 +152,23 @@ class SequentialRoot(Root):
         return nn.Sequential(
             OrderedDict(item for item in child_table(self).items() if item[0] != STORE)
         )
+
+    @contextlib.contextmanager
+    def _without_store(self) -> Iterator[None]:
+        """For the methods that number all the children anew."""
+        store = child_table(self).pop(STORE, None)
+        try:
+            yield
+        finally:
+            child_table(self).update({} if store is None else {STORE: store})
+
+    def __delitem__(self, index: int | slice) -> None:
+        with self._without_store():
+            super().__delitem__(index)
+
+    def insert(self, index: int, module: nn.Module) -> Self:
+        with self._without_store():
+            return super().insert(index, module)
 
     def __len__(self) -> int:
         return sum(name != STORE for name in child_table(self))

@@ -86,4 +86,5 @@ def weight_state(
     parts = [head.to(correction.device), correction] + ([] if is_learned else [log_clip])
     tensors = {"fitted": torch.cat([part.float() for part in parts])}
     tensors |= {"log_clip": log_clip} if is_learned else {}
-    return tensors | ({"offsets": offsets.flatten()} if offsets.numel() else {})
+    weighted = torch.cat((offsets.flatten(), offsets.new_ones(1))).half()
+    return tensors | ({"offsets": weighted} if offsets.numel() else {})

@@ -34,6 +34,7 @@ class Store(State, Attachment):
     header: Tensor  # says what a state_dict of this model is; it is not state, and never changes
     switches: Switches  # a converted model has neither this nor `usage`
     usage: Usage
+    is_under_ddp = False  # which then says when the ranks merge their ranges
 
     def __init__(self) -> None:
         super().__init__()
@@ -44,6 +45,9 @@ class Store(State, Attachment):
         self.retired: dict[Slot, nn.Module] = {}
         self.register_buffer("header", torch.zeros(0))
         self.switches = Switches()
+
+    def _to_data(self) -> dict[str, Any]:
+        return {name: v for name, v in super()._to_data().items() if name != "is_under_ddp"}
 
     def forward(self, x: Any) -> Any:
         """For a model that calls all its children in turn."""
@@ -106,6 +110,9 @@ class Store(State, Attachment):
     def weight_quantizer(self, name: str) -> WeightQuantizer:
         return child_table(self)[self.slots[WEIGHTS, name]]
 
+    def find_weight_quantizer(self, name: str) -> WeightQuantizer | None:
+        return self._find(WEIGHTS, name)
+
     def direct_layer(self, name: str) -> IntegerLayer | None:
         """The converted form of a weight that Python code uses."""
         return self._find(DIRECT, name)
@@ -134,7 +141,7 @@ class Store(State, Attachment):
         state[f"{prefix}header"] = self._header_tensor()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        """It leaves out the offsets of weights that have not been refined."""
+        """It has the offsets of refined weights alone, and last, for code that zips two."""
         state = super().state_dict(*args, **kwargs)
         prefix = kwargs.get("prefix", args[1] if len(args) > 1 else "")
         names = [name for slot, name in self.slots.items() if slot[0] == WEIGHTS]
@@ -143,6 +150,7 @@ class Store(State, Attachment):
             marks = torch.stack([q.fitted[REFINED:HEAD] for q in quantizers.values()]).any(1)
             are_refined = [False] * len(marks) if marks.is_meta else marks.tolist()  # one wait
             for name, is_refined in zip(quantizers, are_refined, strict=True):
-                if not is_refined:
-                    state.pop(f"{prefix}{name}.offsets", None)
+                offsets = state.pop(key := f"{prefix}{name}.offsets", None)
+                if is_refined and offsets is not None:
+                    state[key] = offsets
         return state

@@ -1,10 +1,12 @@
 """What happens once for each forward of a prepared model in training."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from fxquant.errors import FallbackWarning
@@ -19,6 +21,14 @@ from fxquant.util.copying import Owned
 from fxquant.util.torch_private import hidden_from_compiler, is_in_backward
 
 _UPDATES_TO_WAIT = 3
+
+
+class Keeper(Protocol):
+    """Brings the plan up to date with what has been done to the model between calls."""
+
+    def follow_move(self) -> None: ...
+    def follow_changes(self) -> None: ...
+    def accept_changes(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -55,27 +65,46 @@ class TrainingStep(Owned, Stored):
     norm_modes: NormModes
     optimizer_watch: OptimizerWatch | None = None
     is_running: bool = False
+    has_facade: bool = False
+    keeper: Keeper | None = None  # a converted model has none
 
-    def run(
-        self, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+    def follow_facade(self) -> None:
+        """A root whose ``train()`` is no mode switch sets the modes of its children alone."""
+        if self.has_facade:
+            is_training = any(child.training for child in self.norm_modes.root.children())
+            if is_training != self.store.training:
+                self.store.train(is_training)
+            if self.norm_modes.applied:
+                self.norm_modes.apply(True)
+
+    def run(self, forward: Callable[..., Any], *call: Any) -> Any:
         if self.is_running:
-            return forward(args, kwargs)
+            return forward(*call)
         switches = self.store.switches
         if is_on_host(switches.values):  # elsewhere it follows at the next train() or load
             self.norm_modes.follow_switch()
-        if not ((self.optimizer_watch or distributed.is_running()) and switches.is_active):
-            return forward(args, kwargs)
+        self.norm_modes.notice_wiped_statistics()
+        watch = None if torch.compiler.is_dynamo_compiling() else self.optimizer_watch
+        merges = not self.store.is_under_ddp and distributed.is_running()
+        if not ((watch or merges) and switches.is_active):
+            return forward(*call)
         self.is_running = True
         try:
-            result = forward(args, kwargs)
+            result = forward(*call)
         finally:
             self.is_running = False
-        if self.optimizer_watch and self.optimizer_watch.is_settled(self.store):
+        if watch and watch.is_settled(self.store):
             self.optimizer_watch = None
-        if switches.read()[1] is not False and not is_in_backward():
-            distributed.merge_ranges(self.store)
+        if merges and switches.read()[1] is not False:
+            self._merge_after_backward(result)
         return result
+
+    @hidden_from_compiler
+    def _merge_after_backward(self, result: object) -> None:
+        """Under FSDP or a loop of the user's own, each backward pass is taken to be shared."""
+        if not is_in_backward():  # where a checkpointed forward runs again
+            action = functools.partial(distributed.merge_ranges, self.store)
+            distributed.AfterBackward(action).watch(result)
 
 
 def _checksum(tensors: Sequence[Tensor]) -> float:

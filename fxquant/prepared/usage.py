@@ -70,6 +70,13 @@ class Usage(State):
         index, transposed = divmod(round(kind / share), 2)
         return Layout(KINDS[index], round(groups / share), bool(transposed))
 
+    def take_use(self, weight: int, source: "Usage", index: int) -> None:
+        """Take over what ``source`` has noted of its weight ``index``."""
+        ours, theirs = self._start(weight), source._start(index)
+        self.values[ours : ours + _PER_WEIGHT] = source.values[theirs : theirs + _PER_WEIGHT]
+        if index in source.layouts_on_device:
+            self.layouts_on_device[weight] = source.layouts_on_device[index]
+
     def _start(self, weight: int) -> int:
         return self.weights_start + _PER_WEIGHT * weight
 

@@ -57,6 +57,9 @@ class WeightIndex(Owned, Stored):
     def add(self, weight: Weight) -> None:
         weight.index, self.by_path[weight.path] = len(self.by_path), weight
 
+    def clear(self) -> None:
+        self.by_path, self.by_id = {}, {}
+
     def all(self) -> list[Weight]:
         return list(self.by_path.values())
 

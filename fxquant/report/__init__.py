@@ -25,6 +25,7 @@ from fxquant.spec.targets import Target
 from fxquant.stored import Stored
 from fxquant.util import files, warning_filters
 from fxquant.util.copying import structural_copy
+from fxquant.util.modes import set_mode
 from fxquant.util.terminal import as_text
 from fxquant.util.values import Arguments
 
@@ -120,6 +121,7 @@ def report_on(
 ) -> Report:
     """``tries_python`` has the exporter try any Python forward, which needs no runtime."""
     original = parts_of(prepared, "inspect")
+    original.follow_changes()
     compiler_of(original)
     example = None if example_inputs is None else Arguments.of(example_inputs)
     with warning_filters.ignored(FallbackWarning):  # the report shows each fallback
@@ -139,7 +141,7 @@ def _in_eval_mode(root: nn.Module, will_run: bool) -> Parts:
     """A copy that has only the graphs which fit the model as it is now, as ``convert`` would."""
     is_training = any(module.training for module in root.modules())
     copy = structural_copy(root, clone=will_run or is_training)  # a train() may change weights
-    parts = parts_of(copy.eval() if is_training else copy, "inspect")
+    parts = parts_of(set_mode(copy, False) if is_training else copy, "inspect")
     for region in parts.regions.values():
         if region.variants:
             region.variants = [v for v in region.variants if v.guards.fit_model()]

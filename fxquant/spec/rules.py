@@ -33,3 +33,8 @@ class Rules(Stored):
     def spots_batch_statistics(self) -> bool:
         """Whether a BatchNorm that uses each batch's statistics in eval mode stays unfolded."""
         return self.version >= 2
+
+    @property
+    def traces_options(self) -> bool:
+        """Whether a call that passes flags through ``**kwargs`` gets a graph."""
+        return self.version >= 2

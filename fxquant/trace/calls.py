@@ -25,7 +25,7 @@ from fxquant.trace.proxy import Traced
 from fxquant.trace.type_inference import factory_type, result_type
 from fxquant.trace.values import method_behind
 from fxquant.util import torch_private
-from fxquant.util.authors import Author, author
+from fxquant.util.authors import Author, author, is_bystander
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -144,6 +144,8 @@ class Calls(Natives):
                 return False
             if function.__name__ in _DEVICE_QUERIES:
                 return self._guarded_call(function, args, kwargs)
+        if is_bystander(function):
+            return None
         if function.__globals__.get("__name__") == "random":
             self.refuse(RefusalCode.DRAWS_RANDOM)
         if is_pure_library(home, function.__name__):

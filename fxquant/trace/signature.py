@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fxquant.ir.guards import Question
+from fxquant.ir.guards import OPTIONS, Question
 
 _EXTRAS = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
@@ -29,6 +29,7 @@ class Signature:
         named = [p for p in everything if p.kind not in _EXTRAS]
         self.names = tuple(p.name for p in named)
         self.has_only_extras = bool(everything) and not named
+        self.takes_options = any(p.kind is p.VAR_KEYWORD for p in everything)
         self.positional = sum(p.kind is not p.KEYWORD_ONLY for p in named)
         self.defaults = {p.name: p.default for p in named if p.default is not p.empty}
         self.flags = {
@@ -38,14 +39,21 @@ class Signature:
         }
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-        """The arguments by name, or None if they go beyond or fall short of the named ones."""
+        """The arguments by name, or None if they go beyond or fall short of the named ones.
+
+        Flags and names for ``**kwargs`` are under ``OPTIONS``: a graph can be built for each few.
+        """
         given = dict(zip(self.names[: self.positional], args, strict=False))
         bound = {**self.defaults, **given, **kwargs}
+        options = tuple((name, bound.pop(name)) for name in kwargs if name not in self.names)
         if len(given) < len(args) or len(bound) != len(self.names):
             return None
-        if kwargs and any(name in given or name not in self.names for name in kwargs):
+        if kwargs and any(name in given for name in kwargs):
             return None
-        return bound
+        if not options:
+            return bound
+        are_flags = all(value is None or type(value) in (bool, str) for _, value in options)
+        return bound | {OPTIONS: options} if are_flags and self.takes_options else None
 
     def usual_answer(self, question: Question) -> bool:
         """The answer for a call that gives tensors, and leaves the defaults alone."""

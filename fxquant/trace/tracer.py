@@ -13,7 +13,7 @@ from torch import fx, nn
 from fxquant.errors import FallbackWarning, first_line
 from fxquant.ir import reads
 from fxquant.ir.fingerprints import ABSENT
-from fxquant.ir.guards import Guards, Question
+from fxquant.ir.guards import OPTIONS, Guards, Question
 from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.stored import keep_version_1_names
@@ -29,6 +29,8 @@ from fxquant.trace.values import join
 from fxquant.util.copying import Attachment
 from fxquant.util.torch_private import MODULE_PROTOCOL
 
+Options = tuple[tuple[str, object], ...]  # constants for ``**kwargs``
+
 
 @dataclass
 class Trace:
@@ -42,6 +44,7 @@ def trace(
     exclusions: TraceExclusions,
     ask: Callable[[Question], bool],
     guarded: nn.Module | None = None,
+    options: Options = (),
 ) -> Trace | Refusal:
     """Trace ``module`` as it is now. ``ask`` answers questions about the arguments.
 
@@ -59,7 +62,7 @@ def trace(
         attempt = _Attempt(module, path, exclusions, ask)
         attempt.is_template = guarded is None
         try:
-            attempt.run(none_arguments)
+            attempt.run(none_arguments, options)
         except IsNone:
             answers = attempt.answers
             none_arguments |= {q.parameter for q in answers if q.test == "is None" and answers[q]}
@@ -101,7 +104,7 @@ class _Attempt(Calls):
         super().__init__(module, ask)
         self.path, self.exclusions = path, exclusions
 
-    def run(self, none_arguments: set[str]) -> None:
+    def run(self, none_arguments: set[str], options: Options) -> None:
         def whole_forward() -> None:
             forward = self.get_attribute(self.root, "forward")
             signature = Signature(users_forward(self.root))
@@ -113,6 +116,9 @@ class _Attempt(Calls):
                 is_none = name in none_arguments and self.ask(proxy, "is None")
                 values.append(None if is_none else proxy)
             keywords = dict(list(zip(signature.names, values, strict=True))[signature.positional :])
+            if options:
+                self.answers[Question(OPTIONS, "equals", options)] = True
+            keywords |= dict(options)
             output = self.call(forward, *values[: signature.positional], **keywords)
             self.record("output", "output", (self.by_reference(output),), {}, ValueType.SOMETHING)
 

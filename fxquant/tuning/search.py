@@ -21,6 +21,7 @@ from fxquant.prepared.parts import parts_of
 from fxquant.spec.config import Config, Override
 from fxquant.spec.targets import Target
 from fxquant.util.copying import structural_copy
+from fxquant.util.modes import set_mode
 
 
 def search_precision(
@@ -70,7 +71,7 @@ def search_precision(
     def calibrated(candidate: Config) -> nn.Module:
         prepared = auto_prepare(model, target=target, config=candidate)
         calibrate(prepared, loader, forward, check_accuracy=False)
-        return prepared.eval()
+        return set_mode(prepared, False)
 
     noises = [
         compare(calibrated(dataclasses.replace(base, weight_bits=w)), loader, forward)
@@ -84,7 +85,7 @@ def search_precision(
     counts = range(len(steps) + 1)
     if metric is not None and max_drop is not None:
         with torch.no_grad():
-            least = metric(structural_copy(model, clone=True).eval()) - max_drop
+            least = metric(set_mode(structural_copy(model, clone=True), False)) - max_drop
             count = bisect.bisect_left(
                 counts, True, key=lambda n: metric(calibrated(after(n))) >= least
             )

@@ -4,7 +4,9 @@ import enum
 import functools
 import os
 import sys
+from collections.abc import Callable
 from types import FrameType, FunctionType
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +15,8 @@ _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # As code objects spell it. Under Homebrew, sysconfig names the same folder by a symlink.
 _STANDARD = os.path.dirname(functools.wraps.__code__.co_filename) + os.sep
 _TORCH_LAYERS = os.path.join(_TORCH, "nn", "modules") + os.sep
+_BYSTANDER = "_fxquant_bystander"
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Author(enum.Enum):
@@ -35,6 +39,16 @@ def author(filename: str) -> Author:
 def is_library_code(value: object) -> bool:
     """Whether it is a function in Python that torch, Python or we have written."""
     return type(value) is FunctionType and author(value.__code__.co_filename) is not Author.USER
+
+
+def bystander(hook: Function) -> Function:
+    """Marks a hook of ours that does nothing to the modules which a forward makes."""
+    vars(hook)[_BYSTANDER] = True
+    return hook
+
+
+def is_bystander(function: FunctionType) -> bool:
+    return _BYSTANDER in vars(function)
 
 
 def user_frames(stop: FrameType | None = None) -> list[FrameType]:

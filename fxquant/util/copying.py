@@ -28,6 +28,7 @@ from fxquant.util.torch_private import (
 T = TypeVar("T")
 _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
+_FORWARD_UNDER_AUTOCAST = "_original_forward"
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
@@ -93,6 +94,8 @@ class _Copier:
             self._fill(vars(new), vars(value))
             # A compiled call is bound to the original module.
             vars(new).pop(COMPILED_CALL, None)
+            if _FORWARD_UNDER_AUTOCAST in vars(new):  # and so is Accelerate's wrapper
+                vars(new)["forward"] = vars(new).pop(_FORWARD_UNDER_AUTOCAST)
             if is_compiled_wrapper(value):
                 vars(new)["forward"] = child_table(new)[COMPILED_CHILD].__call__
         else:

@@ -50,6 +50,10 @@ def blank_module(cls: type, *mixins: type[Mixin]) -> Any:
     return object.__new__(joined(cls, *mixins))
 
 
+def users_class(module: nn.Module) -> Any:
+    return module._fxquant_classes[0] if isinstance(module, Mixin) else type(module)
+
+
 def extend(module: nn.Module, mixin: type[Mixin]) -> None:
     classes = module._fxquant_classes if isinstance(module, Mixin) else (type(module),)
     module.__class__ = joined(*classes, mixin)

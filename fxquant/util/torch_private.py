@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self, TypeVar
 
@@ -43,6 +45,7 @@ TRACING_QUERIES = {
 }
 
 COMPILED_CHILD = "_orig_mod"  # where torch.compile's wrapper keeps the model
+WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 COMPILED_CALL = "_compiled_call_impl"  # what Module.compile() binds to a module
 GRAPH_ATTRIBUTE, CODE_ATTRIBUTE = "_graph", "_code"  # what GraphModule's methods read
 # Private functions and arguments that a torch function mode or an exported graph shows by name.
@@ -117,6 +120,17 @@ def remove_spectral_norm_state_hooks(module: nn.Module) -> None:
                 del hooks[key]
 
 
+def load_pre_hooks(module: nn.Module) -> dict[Any, Any]:
+    return module._load_state_dict_pre_hooks
+
+
+def is_loading_strictly() -> bool:
+    """Torch tells each module True, whatever ``load_state_dict`` was given."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    loading = (frame for frame in frames if frame.f_code is nn.Module.load_state_dict.__code__)
+    return any(frame.f_locals["strict"] for frame in itertools.islice(loading, 1))
+
+
 def remove_load_hooks(module: nn.Module) -> None:
     module._load_state_dict_pre_hooks.clear()
 
@@ -158,15 +172,16 @@ class ModuleEvents:
 
 
 def root_events(
-    on_move: Callable[[Any, Callable[[Tensor], Tensor]], None],
+    after_move: Callable[[Any, Callable[[Tensor], Tensor]], None],
     before_load: Callable[[Any, dict[str, Any], str], None],
 ) -> type:
     """As ``ModuleEvents``, for a user's class, to which no public name may be added."""
 
     class RootEvents:
         def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
-            on_move(self, fn)
-            return super()._apply(fn, *args, **kwargs)  # type: ignore[misc]
+            result = super()._apply(fn, *args, **kwargs)  # type: ignore[misc]
+            after_move(self, fn)
+            return result
 
         def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
             before_load(self, state, prefix)
@@ -187,6 +202,16 @@ class ReplicatesAsModule:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(action: Callable[[], None]) -> None:
+    """Runs it when the present backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(action)
+
+
+def rendezvous_store() -> Any:
+    """The key-value store through which the ranks have found each other."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def hidden_from_compiler(function: Function) -> Function:

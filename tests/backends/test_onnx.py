@@ -142,3 +142,20 @@ def test_a_3d_convolution_without_a_bias_exports(tmp_path):
     fxquant.calibrate(prepared, [x := torch.randn(1, 4, 2, 2, 2)], tune_weights=False)
     fxquant.export(fxquant.convert(prepared), tmp_path / "m.onnx", x)
     assert "QLinearConv" in run_onnx(tmp_path / "m.onnx", x)[1]
+
+
+def test_metadata_goes_into_the_file(tmp_path):
+    converted, file = fxquant.convert(calibrated(Small(), x := images())), tmp_path / "m.onnx"
+    fxquant.export(converted, file, x, metadata={"names": "{0: 'été'}"})
+    assert [(p.key, p.value) for p in onnx.load(file).metadata_props] == [("names", "{0: 'été'}")]
+    with pytest.raises(fxquant.ExportError, match="'stride' and its value through str"):
+        fxquant.export(converted, file, x, metadata={"stride": 32})
+    with pytest.raises(fxquant.ExportError, match="do not take the option metadata"):
+        fxquant.export(converted, tmp_path / "m.pt", x, metadata={"names": ""})
+
+
+def test_a_squeeze_of_a_longer_axis_does_nothing(tmp_path):
+    model = Net(lambda net, x: net.layer(x).squeeze(1), layer=nn.Linear(8, 4))
+    converted = fxquant.convert(calibrated(model, x := images()))
+    fxquant.export(converted, tmp_path / "m.onnx", x)
+    assert sqnr(converted(x), run_onnx(tmp_path / "m.onnx", x)) > 40

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.checks import Small, images, sqnr, step
+from support.checks import Net, Small, images, sqnr, step
 from torch import nn
 
 import fxquant
@@ -112,3 +112,14 @@ def test_learned_ranges_move_or_their_absence_is_noticed(knows_them, recwarn):
     assert prepared.fxquant.quantize_relu_output.log_gain.any() == knows_them
     assert prepared.fxquant.weights_body.log_clip.any() == knows_them
     assert sqnr(prepared.eval()(x := images()), fxquant.convert(prepared)(x)) > 60
+
+
+def test_python_that_only_computes_with_its_weight_converts_once_it_has_run():
+    def forward(net, x):
+        return x @ (net.layer.weight * 2).sum(0) if x.sum() > 0 else x
+
+    prepared = fxquant.auto_prepare(Net(forward, layer=nn.Linear(4, 4)))
+    with pytest.raises(fxquant.NotCalibratedError):
+        fxquant.convert(prepared)
+    fxquant.calibrate(prepared, [x := torch.rand(8, 4)])
+    assert fxquant.convert(prepared)(x).allclose(prepared.eval()(x))

@@ -107,4 +107,4 @@ def test_two_ranks():
     ]
     result = subprocess.run(launch, capture_output=True, text=True, timeout=300, check=False)
     assert result.returncode == 0, result.stderr[-4000:]
-    assert result.stdout.count("agree") == 2 * 4
+    assert result.stdout.count("agree") == 2 * 10

@@ -46,6 +46,41 @@ def test_the_tables_are_the_live_ones():
     ]
 
 
+def test_load_hooks_learn_how_strict_the_load_is():
+    seen, model = [], nn.Sequential(nn.ReLU())
+    private.load_pre_hooks(model[0])["ours"] = lambda *_: seen.append(private.is_loading_strictly())
+    for strict in (True, False):
+        model.load_state_dict({}, strict)
+    assert seen == [True, False] and not private.is_loading_strictly()
+
+
+def test_wrappers_keep_their_modules_under_these_names():
+    from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+    from torch.distributed.fsdp._common_utils import FSDP_WRAPPED_MODULE
+
+    wrappers = torch.compile(nn.Sequential(), backend="eager"), checkpoint_wrapper(nn.ReLU())
+    names = [name for each in wrappers for name in private.child_table(each)]
+    assert (*names, FSDP_WRAPPED_MODULE) == private.WRAPPED_CHILDREN
+
+
+def test_an_action_runs_after_the_last_gradient():
+    x, seen = torch.ones(1, requires_grad=True), []
+    (y := x * 2).register_hook(lambda _: private.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]
+
+
+def test_the_rendezvous_store_is_the_groups_own():
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        keys = store.num_keys()
+        private.rendezvous_store().set("key", "value")
+        assert store.num_keys() == keys + 1 and private.rendezvous_store().timeout.total_seconds()
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_the_base_classes():
     assert all(issubclass(c, private.BatchNorm) for c in (nn.BatchNorm3d, nn.SyncBatchNorm))
     assert not issubclass(nn.InstanceNorm2d, private.BatchNorm)

@@ -74,6 +74,14 @@ def grey_images(is_bundled: bool) -> tuple[Labelled, Labelled]:
     return training, test
 
 
+def backgrounds(is_test: bool) -> Tensor:
+    """Scikit-learn's two photographs, from 0 to 1. Their right third is kept for testing."""
+    from sklearn.datasets import load_sample_images
+
+    photos = torch.tensor(numpy.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
+    return photos[..., 420:] if is_test else photos[..., :420]
+
+
 class Scenes(NamedTuple):
     images: Tensor
     masks: Tensor
@@ -82,11 +90,8 @@ class Scenes(NamedTuple):
 
 def scenes(count: int, size: int, is_test: bool) -> Scenes:
     """A handwritten digit over a crop of a photograph. Tests use other digits and other crops."""
-    from sklearn.datasets import load_sample_images
-
     generator, glyphs = torch.Generator().manual_seed(int(is_test)), digits(is_test).images
-    photos = torch.tensor(numpy.stack(load_sample_images().images)).permute(0, 3, 1, 2) / 255
-    photos = photos[..., 420:] if is_test else photos[..., :420]
+    photos = backgrounds(is_test)
 
     def below(limit: int) -> int:
         return int(torch.randint(limit, (), generator=generator))

@@ -13,7 +13,7 @@ keep_version_1_names(globals())
 
 class OnnxRuntime(Backend):
     suffixes = portable_suffixes = (".onnx",)
-    options = MappingProxyType({"dynamic_batch": False, "dynamic_size": False})
+    options = MappingProxyType({"dynamic_batch": False, "dynamic_size": False, "metadata": None})
     extra = "onnx"
 
     def write(self, job: BackendJob, path: Path) -> Runner:

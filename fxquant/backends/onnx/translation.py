@@ -59,6 +59,17 @@ def with_means(program: ExportedProgram) -> ExportedProgram:
     return program
 
 
+def without_idle_squeezes(program: ExportedProgram) -> ExportedProgram:
+    """Torch leaves an axis alone unless its size is 1, and ONNX rejects it."""
+    aten = torch.ops.aten
+    for node in program.graph.nodes:
+        is_squeeze = node.target in (aten.squeeze.dim, aten.squeeze.dims)
+        if is_squeeze and node.meta["val"].dim() == node.args[0].meta["val"].dim():
+            node.target, node.args = aten.alias.default, node.args[:1]
+    program.graph_module.recompile()
+    return program
+
+
 def with_plain_attention(program: ExportedProgram) -> ExportedProgram:
     """The exporter translates attention on four axes only. Any other is spelled out."""
     attention = torch.ops.aten.scaled_dot_product_attention.default

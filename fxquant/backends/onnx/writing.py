@@ -66,11 +66,13 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     is_for_openvino, inputs = job.target.runtime == "openvino", job.inputs
     if job.options["dynamic_batch"] and all(t.shape[:1] == (1,) for t in inputs):
         inputs = tuple(torch.cat((t, t)) for t in inputs)  # torch 2.9 takes a 1 for a constant
-    axes = [_free_axes(tensor, **job.options) for tensor in inputs]
+    free = job.options["dynamic_batch"], job.options["dynamic_size"]
+    axes = [_free_axes(tensor, *free) for tensor in inputs]
     program = job.capture(axes, None if is_for_openvino else layers.respell, inputs)
     try:
         with capture.quiet():
-            program = translation.with_plain_attention(translation.with_means(program))
+            program = translation.without_idle_squeezes(translation.with_means(program))
+            program = translation.with_plain_attention(program)
             exported = torch.onnx.export(
                 program,
                 input_names=job.input_names,
@@ -100,6 +102,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     kernels.pack_narrow_weights(graph)
     labelled = execution.computing_nodes(graph)
     _tidy(exported.model, axes)
+    exported.model.metadata_props.update(job.options["metadata"] or {})
     return exported.model, {str(node.name): op for node, op in labelled.items() if node.graph}
 
 

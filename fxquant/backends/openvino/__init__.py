@@ -12,7 +12,7 @@ keep_version_1_names(globals())
 
 class OpenVino(Backend):
     suffixes = (".onnx", ".xml")
-    options = MappingProxyType({"dynamic_batch": False, "dynamic_size": False})
+    options = MappingProxyType({"dynamic_batch": False, "dynamic_size": False, "metadata": None})
     extra = "openvino"
 
     def write(self, job: BackendJob, path: Path) -> Runner:

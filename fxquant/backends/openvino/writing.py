@@ -23,9 +23,10 @@ def write(job: BackendJob, path: Path) -> Runner:
         else:
             with tempfile.TemporaryDirectory() as folder:
                 onnx.save(graph, source := Path(folder, "model.onnx"))
-                openvino.save_model(
-                    openvino.Core().read_model(source), path, compress_to_fp16=False
-                )
+                read = openvino.Core().read_model(source)
+                for key, value in (job.options["metadata"] or {}).items():
+                    read.set_rt_info(value, key)
+                openvino.save_model(read, path, compress_to_fp16=False)
         model, labels = compiled(path), execution.friendly_names(graph.graph, labels)
         return KnownRunner(runner(model), execution.kernels_in(model, labels))
     except RuntimeError as error:

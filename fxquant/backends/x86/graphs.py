@@ -197,7 +197,7 @@ class _Lowering:
 def _asks_for_rank(node: fx.Node) -> bool:
     if node.op == "call_method":
         return node.target in ("dim", "ndimension")
-    return node.target is getattr and node.args[1] == "ndim"
+    return node.target is getattr and "ndim" in node.args[1:]
 
 
 def _only_user(node: fx.Node) -> Any:

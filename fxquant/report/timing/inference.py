@@ -15,6 +15,7 @@ from fxquant.report.timing.clock import Timing, race
 from fxquant.spec.config import Config
 from fxquant.spec.targets import Target
 from fxquant.util.copying import structural_copy
+from fxquant.util.modes import set_mode
 from fxquant.util.values import Arguments
 
 _BLAMED = 6
@@ -24,7 +25,7 @@ _THIN = 32  # multiply-accumulates for each output value
 def in_float(model: nn.Module, example_inputs: Any, target: Target) -> nn.Module:
     """The float model on the target's runtime, through the same exporter."""
     if target.runtime in ("x86", "reference"):
-        return structural_copy(model, clone=True).eval()
+        return set_mode(structural_copy(model, clone=True), False)
     return lower(
         convert(auto_prepare(model, target=target, config=Config(keep_float=["*"]))), example_inputs
     )

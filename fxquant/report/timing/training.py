@@ -15,6 +15,7 @@ from fxquant.layers.weighted import LayerCall
 from fxquant.prepared.parts import parts_of
 from fxquant.report.timing.clock import Timing, race
 from fxquant.util.copying import structural_copy
+from fxquant.util.modes import set_mode
 from fxquant.util.values import Arguments, tensors_in
 
 _SHOWN = 15
@@ -29,7 +30,7 @@ def step(model: nn.Module, example: Arguments) -> None:
 
 def profile(model: nn.Module, prepared: nn.Module, example_inputs: Any) -> Timing:
     example = Arguments.of(example_inputs)
-    model, prepared = (structural_copy(m, clone=True).train() for m in (model, prepared))
+    model, prepared = (set_mode(structural_copy(m, clone=True), True) for m in (model, prepared))
     try:
         times = race(
             {"float": lambda: step(model, example), "qat": lambda: step(prepared, example)}
