@@ -11,8 +11,12 @@ from torch import nn
 
 import fxquant
 from fxquant.ir.guards import Guards
+from fxquant.preparation.upkeep import Upkeep
 
-CHECKS = ("fit_model", "fit_arguments", "changed_during_call")
+CHECKS = {
+    Guards: ("fit_model", "fit_arguments", "changed_during_call"),
+    Upkeep: ("follow_move", "follow_changes", "accept_changes"),
+}
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -23,7 +27,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 def time_in_guards(call: Callable[[], object]) -> float:
     """Timed inside a real call, where the forward has pushed the guards out of the caches."""
-    spent, originals = [], {name: getattr(Guards, name) for name in CHECKS}
+    spent, originals = [], {(c, n): getattr(c, n) for c, names in CHECKS.items() for n in names}
 
     def timed(check: Callable[..., object]) -> Callable[..., object]:
         def run(*args: object) -> object:
@@ -34,13 +38,13 @@ def time_in_guards(call: Callable[[], object]) -> float:
 
         return run
 
-    for name, check in originals.items():
-        setattr(Guards, name, timed(check))
+    for place, check in originals.items():
+        setattr(*place, timed(check))
     try:
         call()
     finally:
-        for name, check in originals.items():
-            setattr(Guards, name, check)
+        for place, check in originals.items():
+            setattr(*place, check)
     return sum(spent)
 
 

@@ -1,8 +1,8 @@
 """A pretrained DistilBERT, fine-tuned by QAT in the Hugging Face Trainer, for ONNX Runtime.
 
-It learns the topic of a quotation from Debian's `fortunes` package. The run is stopped halfway and
-resumed. Its float twin gets the same steps on the same batches. With --short, a small random model
-learns the standard library's docstrings.
+It learns the topic of a quotation from Debian's `fortunes` package. Quantizing starts halfway, and
+the run is later stopped and resumed. Its float twin gets the same steps on the same batches. With
+--short, a small random model learns the standard library's docstrings.
 """
 
 import functools
@@ -113,10 +113,10 @@ def main() -> None:
         )
 
     (baseline := trainer("float")).train()
-    schedule = fxquant.Schedule(start=steps // 4, freeze_ranges=steps * 9 // 10)
-    trainer("qat", QATCallback(schedule), StopAt(steps // 2)).train()
+    schedule = fxquant.Schedule(start=steps // 2, freeze_ranges=steps * 9 // 10)
+    trainer("qat", QATCallback(schedule), StopAt(stop := steps * 3 // 4)).train()
     resumed = trainer("qat", QATCallback(schedule))
-    resumed.train(resume_from_checkpoint=str(options.out / "qat" / f"checkpoint-{steps // 2}"))
+    resumed.train(resume_from_checkpoint=str(options.out / "qat" / f"checkpoint-{stop}"))
 
     example = {key: torch.tensor([test[0][key]]) for key in ("input_ids", "attention_mask")}
     files = {name: options.out / f"distilbert_{name}.onnx" for name in ("float", "int8")}

@@ -1,5 +1,6 @@
 """QAT in the Hugging Face ``Trainer``."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from fxquant.prepared.control import Schedule
 from fxquant.prepared.parts import own_parts, parts_of
 from fxquant.spec.config import Config
 from fxquant.spec.targets import Target
+from fxquant.util import randomness
 from fxquant.util.files import FilePath
 
 with importing("transformers"):
@@ -24,15 +26,15 @@ __all__ = ["QATCallback"]
 
 
 class QATCallback(TrainerCallback):
-    """Prepares the Trainer's model in place, calibrates it before a new run, and runs a schedule.
+    """Prepares the Trainer's model in place, and runs a schedule.
 
     Args:
         schedule: In optimizer steps. By default it quantizes from the start, and freezes nothing.
         target: As for ``auto_prepare``.
         config: As for ``auto_prepare``.
         patterns: As for ``auto_prepare``.
-        calibration_batches: How many training batches to calibrate on. With 0, or if the model
-            has ranges already, it is not calibrated.
+        calibration_batches: How many training batches to calibrate on, at the step where
+            quantizing starts. With 0, or if a new run's model has ranges, it is not calibrated.
 
     Raises:
         CalibrationError: When training starts, if the model rejects a batch.
@@ -52,7 +54,7 @@ class QATCallback(TrainerCallback):
         calibration_batches: int = 8,
     ) -> None:
         self._settings = Settings(target, config, patterns, schedule or Schedule())
-        self._calibration_batches = calibration_batches
+        self._calibration_batches, self._batches = calibration_batches, list[Any]()
 
     def on_init_end(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         """So before the Trainer loads a checkpoint, or makes its optimizer."""
@@ -63,11 +65,16 @@ class QATCallback(TrainerCallback):
         is_new = self._settings.prepare(model)  # as after `model_init`, or `add_callback`
         if state.global_step and (is_new or own_parts(model) is None):
             _restore(model, Path(args.output_dir, f"checkpoint-{state.global_step}"))
-        if self._calibration_batches and not (state.global_step or has_ranges(model)):
-            loader, count = given["train_dataloader"], self._calibration_batches
-            calibrate(model, loader, _without_labels, max_batches=count)
+        start = self._settings.schedule.start
+        is_due = 0 < state.global_step <= start or not (state.global_step or has_ranges(model))
+        with randomness.kept():  # so that the run draws the same numbers as a float one
+            batches = itertools.islice(given["train_dataloader"], self._calibration_batches)
+            self._batches = list(batches) if is_due else []
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        if self._batches and state.global_step == self._settings.schedule.start:
+            calibrate(given["model"], self._batches, _without_labels)
+            self._batches = []
         self._settings.schedule.apply(given["model"], state.global_step)
 
     def on_save(self, args: Any, state: Any, control: Any, **given: Any) -> None:
