@@ -22,6 +22,7 @@ from fxquant.spec.config import Config
 from fxquant.spec.targets import Target
 from fxquant.util.copying import structural_copy
 from fxquant.util.files import FilePath
+from fxquant.util.interrupts import undone_by
 from fxquant.util.subclassing import Mixin, extend
 
 with importing("ultralytics"):
@@ -118,7 +119,11 @@ class _Quantizing:
         model, count = unwrap_model(self.model), self.calibration_batches
         if count and model.starts_from_weights and not has_ranges(model):
             batches = itertools.islice(self.train_loader, count)
-            calibrate(model, (self.preprocess_batch(batch)["img"] for batch in batches))
+            head = model.model[-1]
+            # So that its accuracy is judged on what is deployed, not on the raw feature maps.
+            with undone_by(lambda: delattr(head, "export")):
+                head.export = True
+                calibrate(model, (self.preprocess_batch(batch)["img"] for batch in batches))
             self.train_loader.reset()
             self.ema.ema.load_state_dict(model.state_dict())
 

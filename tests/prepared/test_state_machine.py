@@ -281,6 +281,7 @@ def test_the_promises_hold_whatever_users_do():
         deadline=None,
         database=None,
         report_multiple_bugs=False,
+        phases=[hypothesis.Phase.generate],  # shrinking would take minutes
         suppress_health_check=list(hypothesis.HealthCheck),
     )
     seed, end = 0, time.monotonic() + 60 * float(os.environ.get("FXQUANT_MACHINE_MINUTES", 0))
