@@ -67,7 +67,7 @@ class Verifier:
         return _difference(self.wanted[training], self._observe(model, training))
 
     def _is_chance(self, prepared: nn.Module, training: bool) -> bool:
-        """Some generators cannot be rewound: the model's own, and those that threads share."""
+        """Some generators cannot be rewound: a closure's, and those that threads share."""
         return any(
             self._differs(self.model, training) or not self._differs(prepared, training)
             for _ in range(_REPEATS)

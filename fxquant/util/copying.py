@@ -7,12 +7,14 @@ whatever a model merely refers to (a trainer, a data set), and leaves closures o
 import copy
 import dataclasses
 import functools
+import random
 import sys
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
@@ -28,6 +30,7 @@ from fxquant.util.torch_private import (
 T = TypeVar("T")
 _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 _CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
+_GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
 _FORWARD_UNDER_AUTOCAST = "_original_forward"
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
@@ -143,6 +146,8 @@ class _Copier:
         if isinstance(value, types.FunctionType):
             return self._rebind_closure(value)
         if self.clone and isinstance(value, torch.jit.ScriptModule | types.SimpleNamespace):
+            return copy.deepcopy(value)
+        if self.clone and type(value) in _GENERATORS:
             return copy.deepcopy(value)
         return value
 

@@ -1,10 +1,12 @@
 import itertools
+import random
 
 import pytest
 import torch
 from support.checks import Net
 from torch import nn
 
+import fxquant
 from fxquant.preparation.verification import Verifier
 from fxquant.util.values import Arguments
 
@@ -31,3 +33,16 @@ def test_a_run_of_luck_is_not_taken_for_a_wrong_graph(in_float, prepared):
 def test_a_difference_that_repeats_is_reported():
     problem = Verifier(scaled_by(1), EXAMPLE).mismatch(scaled_by(2))
     assert problem == "gives other outputs in eval mode"
+
+
+def test_the_example_does_not_advance_a_models_own_generator():
+    def forward(net, x):
+        return net.layer(x) * net.dice.random() + torch.rand(1, generator=net.noise)
+
+    def build():
+        torch.manual_seed(0)
+        generators = {"dice": random.Random(0), "noise": torch.Generator().manual_seed(0)}
+        return Net(forward, layer=torch.nn.Linear(2, 2), **generators)
+
+    fxquant.auto_prepare(model := build(), x := torch.ones(1, 2))
+    assert model(x).equal(build()(x))
