@@ -7,7 +7,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from torch import Tensor, nn
 
@@ -21,6 +21,7 @@ from fxquant.stored import Stored
 from fxquant.util import files, interrupts, terminal
 from fxquant.util.values import tensors_in
 
+_MAKER = "fxquant"
 _NO_NOISE_DB = 200.0
 
 
@@ -66,7 +67,7 @@ class Comparison(Stored):
         table = terminal.table(("layer", "alone (dB)", "accumulated (dB)", "clipped"), rows)
         return f"Output SQNR: {self.output_db:.1f} dB\n{terminal.as_text(table)}"
 
-    def plot(self, path: str | os.PathLike[str], worst: int = 40) -> None:
+    def plot(self, path: str | os.PathLike[str] | BinaryIO, worst: int = 40) -> None:
         """Save a bar chart of the worst layers.
 
         Args:
@@ -90,9 +91,16 @@ class Comparison(Stored):
         )
         axes.set_xlabel("SQNR of the layer's output (dB)")
         figure.legend(loc="outside upper right", ncols=2)
-        is_named = bool(Path(path).suffix)  # or Matplotlib would add ".png"
-        with files.staged(path if is_named else f"{path}.png") as place:
-            figure.savefig(place)
+        if not isinstance(path, str | os.PathLike):  # an open file
+            figure.savefig(path)
+            return
+        if not Path(path).suffix:
+            path = files.user_path(f"{path}.png")
+            if path.exists() and _MAKER.encode() not in path.read_bytes()[:200]:
+                raise FileExistsError(f"{path} is no earlier plot. To replace it, name it in full.")
+        metadata = {"Software": _MAKER} if Path(path).suffix.lower() == ".png" else None
+        with files.staged(path) as place:
+            figure.savefig(place, metadata=metadata)
 
 
 class _Ratio:

@@ -12,6 +12,7 @@ _NO_NOISE_DB = 200.0
 _FEWEST_TO_CENTRE = 8  # the spread of fewer values is mostly chance
 # Shares of an output's power. Less variation than this is not what the model is for.
 _LEAST_SPREAD, _LEAST_RESPONSE = 1e-3, 1e-5
+_FEWEST_SAMPLES, _MOST_COLUMNS, _LIVELY, _LOST_DB = 4, 32, 0.05, 3.0  # to judge one output alone
 _CONSTANT = 0.05  # the share of float's response to the input that is left
 
 
@@ -61,8 +62,29 @@ def _rows(x: Tensor) -> Tensor:
 
 def _fidelity(exact: Tensor, rounded: Tensor) -> Fidelity:
     """Medians over the samples, so that one huge sample cannot speak for all."""
-    is_masked = ~(exact.abs() < 1e9)  # as logits are, by minus infinity or the like
+    # As logits are, by minus infinity or the like.
+    is_masked = ~exact.isfinite() | ((exact.abs() >= 1e9) & exact.isclose(rounded, rtol=1e-6))
     exact, rounded = exact.masked_fill(is_masked, 0), rounded.masked_fill(is_masked, 0)
+    if (largest := exact.abs().max()) >= 1e9:  # the squares would overflow
+        exact, rounded = exact / largest, rounded / largest
+    whole = _of_all(exact, rounded)
+    columns = (_of_all(exact[:, [i]], rounded[:, [i]]) for i in _small_columns(exact))
+    lost = [column for column in columns if column.decibels < _LOST_DB]
+    return min([whole, *lost], key=lambda each: each.rank)
+
+
+def _small_columns(exact: Tensor) -> list[int]:
+    """Of a few outputs in different units, such as a price and a rate, those that others drown."""
+    if len(exact) < _FEWEST_SAMPLES or not 1 < exact.shape[1] <= _MOST_COLUMNS:
+        return []
+    power, response = (rows.square().median(0).values for rows in (exact, exact.diff(dim=0)))
+    if response.mean() < _LIVELY * power.mean() or exact.sum(1).allclose(exact.new_ones(()), 1e-3):
+        return []  # it hardly responds, or its small values are probabilities of unlikely classes
+    is_small = (power < _LEAST_SPREAD * power.mean()) & (response > _LIVELY * power) & (power > 0)
+    return is_small.nonzero().flatten().tolist()
+
+
+def _of_all(exact: Tensor, rounded: Tensor) -> Fidelity:
     signal = power = _power(exact)
     if exact.numel() >= _FEWEST_TO_CENTRE:
         signal = max(_power(exact - exact.mean(1).median()), _LEAST_SPREAD * power)

@@ -21,7 +21,7 @@ from fxquant.prepared.parts import Parts, parts_of
 from fxquant.prepared.store import Store
 from fxquant.util import interrupts, randomness, warning_filters
 from fxquant.util.copying import structural_copy
-from fxquant.util.torch_private import buffer_table, child_table
+from fxquant.util.torch_private import child_table
 from fxquant.util.values import tensors_in
 
 Call = Callable[[nn.Module], Any]  # calls the model on some inputs, and can do so again
@@ -138,18 +138,13 @@ class _NoCollectives(TorchFunctionMode):
 
 def _sandbox(root: nn.Module) -> nn.Module:
     """A copy with state of its own. A prepared model's weights are large, and stay shared."""
-    if parts_of(root, "calibrate").store.is_converted:
+    if (store := parts_of(root, "calibrate").store).is_converted:
         return structural_copy(root, clone=True)
     if distributed.is_running() and any(type(p) is not nn.Parameter for p in root.parameters()):
         raise Incomparable("its weights are sharded over ranks")
-    model, clones = structural_copy(root), dict[int, Tensor]()
-    for module in model.modules():
-        if not isinstance(module, (*_ROUNDERS, torch.jit.ScriptModule)):
-            for table in (buffer_table(module), vars(module)):
-                for name, value in table.items():
-                    if type(value) is Tensor:
-                        table[name] = clones.setdefault(id(value), value.clone())
-    return model
+    fits = (b for module in store.all_of(WeightQuantizer) for b in module.buffers())
+    scripted = (m for m in root.modules() if isinstance(m, torch.jit.ScriptModule))
+    return structural_copy(root, clone=True, kept=[*root.parameters(), *fits, *scripted])
 
 
 def _round_only(store: Store, rounding: Collection[str] | None) -> None:

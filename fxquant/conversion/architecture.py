@@ -6,6 +6,7 @@ from typing import TypedDict
 
 from torch import nn
 
+from fxquant.ir.op import IDLE_IN_EVAL
 from fxquant.plan.records import Operation, plain
 from fxquant.prepared.parts import Parts
 from fxquant.prepared.store import STORE
@@ -13,7 +14,6 @@ from fxquant.trace import leaves
 from fxquant.util.torch_private import child_table
 
 # None of these changes what a model computes in eval mode.
-_IDLE_KINDS = ("dropout", "alpha_dropout", "feature_alpha_dropout", "identity")
 _IDLE_LAYERS = (nn.Identity, nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout)
 _IDLE_SETTINGS = ("training", "inplace", "momentum", "dropout", "dropout_p")
 
@@ -30,7 +30,7 @@ def architecture_of(converted: Parts) -> Architecture:
         if path.partition(".")[0] != STORE and _is_stock_layer(module)
     ]
     graphs = {
-        path: [each for each in variant.operations if each[1] not in _IDLE_KINDS]
+        path: [each for each in variant.operations if each[1] not in IDLE_IN_EVAL]
         for path, region in converted.regions.items()
         if (variant := region.usual_variant()) is not None and variant.operations
     }

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, fx, nn
@@ -34,11 +34,10 @@ from fxquant.spec.selection import Selection
 from fxquant.spec.targets import Target
 from fxquant.util import warning_filters
 from fxquant.util.copying import structural_copy
-from fxquant.util.files import FilePath
 
 
 def load(
-    path: str | os.PathLike[str], model: nn.Module, patterns: Iterable[Pattern] = ()
+    path: str | os.PathLike[str] | BinaryIO, model: nn.Module, patterns: Iterable[Pattern] = ()
 ) -> fx.GraphModule:
     """Return the converted model that ``export`` wrote to a ``.pt`` file. No code in it runs.
 
@@ -66,13 +65,17 @@ def load(
         raise CheckpointError(f"{path} is damaged: a part of it is missing. Export it again.")
     converted = rebuilt(path, model, stored["recipe"], stored["state_dict"], patterns)
     own, architecture = architecture_of(parts_of(converted, "load")), stored.get("architecture")
-    if architecture and (difference := first_difference(architecture, own)):
+    try:
+        difference = architecture and first_difference(architecture, own)
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise _damaged(path, error) from error
+    if difference:
         raise _another_model(path, difference)
     return converted
 
 
 def rebuilt(
-    path: FilePath,
+    path: object,
     model: nn.Module,
     data: dict[str, Any],
     converted_state: dict[str, Tensor] | None,
@@ -83,9 +86,7 @@ def rebuilt(
     try:
         recipe = _Recipe.of(data)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"{path} is damaged ({first_line(error)}). Export it again."
-        ) from error
+        raise _damaged(path, error) from error
     except ConfigError as error:
         raise CheckpointError(f"{path} cannot be used here: {error}") from error
     try:
@@ -126,7 +127,11 @@ class _Recipe:
         return cls(Target(**data["target"]), Config(**data["config"]), outputs, decisions, state)
 
 
-def _another_model(path: FilePath, problem: str) -> CheckpointError:
+def _damaged(path: object, error: Exception) -> CheckpointError:
+    return CheckpointError(f"{path} is damaged ({first_line(error)}). Export it again.")
+
+
+def _another_model(path: object, problem: str) -> CheckpointError:
     return CheckpointError(
         f"{path} was made from another model. {problem}. Pass the float model, and the patterns, "
         "that it was made from."

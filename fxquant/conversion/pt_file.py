@@ -1,8 +1,10 @@
 """The ``.pt`` file of a converted model: plain data and tensors, from which no code runs."""
 
+import io
+import os
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
@@ -13,6 +15,7 @@ from fxquant.stored import FORMAT_VERSION, check_version
 from fxquant.util.files import FilePath, user_path
 
 _VERSION_KEY = "fxquant_format"
+_FOLDER = 0x10
 
 
 def write(converted: Parts, path: Path) -> None:
@@ -29,10 +32,15 @@ def write(converted: Parts, path: Path) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def read(path: FilePath) -> dict[str, Any]:
-    _check_whole(path)
+def read(path: FilePath | BinaryIO) -> dict[str, Any]:
+    source = user_path(path) if isinstance(path, str | os.PathLike) else path.read()
+
+    def opened() -> Path | BinaryIO:
+        return source if isinstance(source, Path) else io.BytesIO(source)
+
+    _check_whole(opened(), path)
     try:
-        stored = torch.load(user_path(path), map_location="cpu", weights_only=True)
+        stored = torch.load(opened(), map_location="cpu", weights_only=True)
     except Exception as error:  # an unpickler raises nearly anything on bytes that it cannot read
         raise CheckpointError(
             f"{path} holds more than data and tensors, so it was not written by fxquant.export. "
@@ -46,11 +54,13 @@ def read(path: FilePath) -> dict[str, Any]:
     return stored
 
 
-def _check_whole(path: FilePath) -> None:
+def _check_whole(file: Path | BinaryIO, path: object) -> None:
     """Torch writes a checksum for each part, unless it is told not to, and never reads it."""
     try:
-        with zipfile.ZipFile(user_path(path)) as archive:
+        with zipfile.ZipFile(file) as archive:
             for entry in archive.infolist():
+                if entry.external_attr & _FOLDER:  # torch would leave its tensor uninitialized
+                    raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
                 if entry.CRC:
                     with archive.open(entry) as part:
                         while part.read(1 << 24):

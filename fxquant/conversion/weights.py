@@ -16,7 +16,7 @@ from fxquant.prepared.region import Region
 from fxquant.prepared.store import DIRECT, Store
 from fxquant.prepared.weights import Weight
 from fxquant.stored import Stored
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 from fxquant.util.subclassing import Mixin, extend
 from fxquant.util.torch_private import (
     child_table,

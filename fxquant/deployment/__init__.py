@@ -73,7 +73,8 @@ def export(
         "test_vectors": test_vectors,
         "metadata": metadata and _checked_metadata(metadata),
     }
-    options |= {name: value for name, value in flags.items() if value}
+    declared = installed.backend.options
+    options |= {name: v for name, v in flags.items() if v or (v is False and name in declared)}
     job = BackendJob(parts.root, example, registry.checked_options(installed, options, path))
     try:
         if not path.parent.is_dir() or path.is_dir():
@@ -167,3 +168,4 @@ def _write_checked(
     notes.warn_of_gaps(place.name, gaps)
     warn_of_float_layers(job, installed.backend, run)
     notes.warn_of_left_out(place.name, expected.left_out())
+    notes.warn_of_lost_writes(place.name, expected.written_arguments())

@@ -1,5 +1,6 @@
 """Checks promise 2: the runtime computes what was simulated. docs/export-check.md says how."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,7 +16,7 @@ from fxquant.deployment.tolerance import WHOLE, Verdict
 from fxquant.errors import ExportError, first_line
 
 Deployed = Callable[[Call], Sequence[Tensor]]
-_NUDGED_RUNS = 8
+_NUDGED_RUNS, _FAR_RUNS = 8, 12
 _HOPELESS = 4  # times the noise, which more such runs will not explain
 _NEIGHBOURS, _CONFIRMATIONS = 3, 2
 _BLIND = 0.5  # an error of this share that rounding explains would hide any fault
@@ -119,15 +120,17 @@ class _Check:
         for condition, chosen in sizes.beyond_conditions(axes, capture):
             if any(not sizes.holds(condition, each, axes, capture) for each in tried):
                 continue
-            growth = math.prod(size / max(axis.size, 1) for axis, size in chosen.items())
-            longest = max(_LONGEST_AXIS, *(2 * axis.size for axis in chosen))
-            if growth <= max(4, _MOST_VALUES / values) and max(chosen.values()) <= longest:
+            if _is_affordable(chosen, values):
                 try_out(chosen, condition)
             else:
                 self.notes.append(
                     f"the code{f' at {condition.source}' if condition.source else ''} takes "
                     f"another path from {sizes.describe(chosen)} on, which is too large to compare"
                 )
+        if len(axes) > 1:
+            far = (p for p in sizes.far_beyond(axes, capture) if _is_affordable(p[1], values))
+            for condition, chosen in itertools.islice(far, _FAR_RUNS):
+                try_out(chosen, condition)
 
     def gaps(self) -> list[str]:
         count = len(self.expected.calls[0][1])
@@ -249,6 +252,12 @@ class _DeclinedError(Exception):
 
     def __init__(self, error: ExportError) -> None:
         self.error = error
+
+
+def _is_affordable(chosen: sizes.Sizes, values: int) -> bool:
+    growth = math.prod(size / max(axis.size, 1) for axis, size in chosen.items())
+    are_short = all(size <= max(_LONGEST_AXIS, 2 * axis.size) for axis, size in chosen.items())
+    return bool(chosen) and are_short and growth <= max(4, _MOST_VALUES / values)
 
 
 def _is_hopeless(verdict: Verdict, wanted: Tensor) -> bool:

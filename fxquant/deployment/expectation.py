@@ -15,7 +15,7 @@ from fxquant.deployment.simulation import Simulation
 from fxquant.deployment.state import Memory, State, Watch
 from fxquant.errors import ExportError, FallbackWarning, ModelError
 from fxquant.util.exceptions import also_a
-from fxquant.util.values import leaves_in, objects_with_tensors, structure_of
+from fxquant.util.values import leaves_in, objects_with_tensors, structure_of, tensors_in
 
 # A model with more weights and rounded values than this gets fewer inputs.
 _LARGE = 5e7
@@ -127,3 +127,18 @@ class Expectation:
         kinds = numbers.Number, numpy.ndarray
         data = [leaf for leaf in leaves_in(value, objects=False) if isinstance(leaf, kinds)]
         return sorted({type(each).__name__ for each in (*objects_with_tensors(value), *data)})
+
+    def written_arguments(self) -> list[str]:
+        names = capture.input_names(self.simulation.original, self.example)
+        written = {
+            name: None
+            for call, result in self.results
+            for name, before, after in zip(
+                names,
+                call.tensors,
+                tensors_in((result.arguments.args, result.arguments.kwargs)),
+                strict=False,
+            )
+            if before.shape == after.shape and not before.isclose(after, 0, 0, True).all()
+        }
+        return list(written)

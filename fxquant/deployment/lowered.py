@@ -47,6 +47,7 @@ def compile_checked(
         deployed = _on_copies(run, expected.state.memory is Memory.ELSEWHERE)
     else:
         expected.refuse_what_no_graph_holds(is_file=False)
+        notes.warn_of_lost_writes(target.name, expected.written_arguments())
         deployed = on_tensors(run)
     notes.warn_of_gaps(target.name, check_agreement(expected, deployed, target.name))
     return Compilation(installed, job, run, expected)
@@ -72,6 +73,7 @@ class _Entry(NamedTuple):
     output: Any  # with holes
     state: tuple[str, ...]  # the buffers that it takes after the inputs, and gives back
     turn: contextlib.AbstractContextManager[object]
+    resources: list[object]
 
 
 class Lowered(ModuleEvents, Stored, nn.Module):
@@ -134,7 +136,13 @@ class Lowered(ModuleEvents, Stored, nn.Module):
             turn = self._state_turn
         elif compilation.installed.is_built_in:  # another package's may not take two calls at once
             turn = contextlib.nullcontext()
-        entry = _Entry(compilation.run, _with_holes(expected.first.value), state, turn)
+        entry = _Entry(
+            compilation.run,
+            _with_holes(expected.first.value),
+            state,
+            turn,
+            compilation.job.resources,
+        )
         # One that takes less state holds the rest as constants.
         kept = [item for item in self.compiled.items() if item[1].state == state]
         self.compiled = dict([*kept, (key, entry)][-_KEPT_SHAPES:])

@@ -26,3 +26,14 @@ def warn_of_left_out(file: str, classes: list[str]) -> None:
                 "a dataclass."
             )
         )
+
+
+def warn_of_lost_writes(runtime: str, names: list[str]) -> None:
+    if names:
+        warn(
+            ExportWarning(
+                f"The model writes to its argument {', '.join(names)}, and {runtime} leaves the "
+                "caller's tensor as it was. If you rely on that write, as for a cache, return the "
+                "new value."
+            )
+        )

@@ -1,9 +1,8 @@
 """The public protocol between ``export`` and ``lower`` and a runtime."""
 
 import abc
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple
@@ -15,6 +14,7 @@ from fxquant.deployment import capture, labels
 from fxquant.errors import ExportError
 from fxquant.prepared.parts import parts_of
 from fxquant.spec.targets import Target
+from fxquant.util import files
 from fxquant.util.copying import structural_copy
 from fxquant.util.values import Arguments
 
@@ -48,6 +48,7 @@ class BackendJob:
     Attributes:
         model: The user's converted model, which a back end must not change.
         options: A value for each option that the back end declares.
+        resources: What is added here lives as long as the lowered model, as a folder may need to.
         target: What the model was prepared for.
         inputs: Fresh copies of the example's tensors, in order.
         input_names: A name for each of them.
@@ -61,6 +62,7 @@ class BackendJob:
     model: nn.Module
     _example: Arguments
     options: Mapping[str, Any]
+    resources: list[object] = field(default_factory=list)
 
     @property
     def target(self) -> Target:
@@ -160,8 +162,10 @@ class Backend(abc.ABC):
         Raises:
             ExportError: ``write`` gives nothing that runs.
         """
-        with tempfile.TemporaryDirectory() as folder:
-            run = self.write(job, Path(folder, f"model{self.suffixes[0]}"))
+        job.resources.append(folder := files.TemporaryFolder())
+        run = self.write(job, folder.path / f"model{self.suffixes[0]}")
+        if isinstance(run, KnownRunner):  # ours have read all of it by now
+            folder.remove()
         if run is None:
             raise ExportError(
                 f"The back end of {job.target.name} writes files, and cannot run them. Use export."

@@ -64,11 +64,15 @@ def _all() -> Iterator[Installed]:
 def for_file(path: Path, target: Target) -> Installed:
     """The target's own back end if it writes such files, or else one that does for any target."""
     suffix, own = path.suffix.lower(), by_name(target.runtime)
-    if suffix in own.backend.suffixes:
+
+    def is_one_of(suffixes: tuple[str, ...]) -> bool:  # which may have several dots
+        return bool(suffix) and path.name.lower().endswith(tuple(suffixes))
+
+    if is_one_of(own.backend.suffixes):
         return own
-    if portable := next((e for e in _all() if suffix in e.backend.portable_suffixes), None):
+    if portable := next((e for e in _all() if is_one_of(e.backend.portable_suffixes)), None):
         return portable
-    if other := next((each for each in _all() if suffix in each.backend.suffixes), None):
+    if other := next((each for each in _all() if is_one_of(each.backend.suffixes)), None):
         key = "target" if other.name in builtin_names() else "a target that has runtime"
         raise ExportError(
             f"{path}: the model simulates {target.name}. Prepare it with {key}='{other.name}'."

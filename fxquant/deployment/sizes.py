@@ -67,6 +67,17 @@ def beyond_conditions(axes: list[Axis], capture: Capture) -> Iterator[tuple[Cond
                 yield condition, dict.fromkeys(moved, size)
 
 
+def far_beyond(axes: list[Axis], capture: Capture) -> Iterator[tuple[Condition, Sizes]]:
+    """In ``if h > 20 and w > 40`` the capture sees only the first test. These sizes meet both."""
+    users = (pair for pair in beyond_conditions(axes, capture) if pair[0].source)
+    for condition, nearest in users:
+        size = max(nearest.values())
+        is_larger = size > min(axis.size for axis in nearest)
+        for each in (size, 2 * size, 4 * size) if is_larger else (size, size // 2 + 1):
+            yield condition, dict.fromkeys(axes, each)
+            yield condition, {axis: each for axis in axes if all(dim for _, dim in axis.places)}
+
+
 def holds(condition: Condition, sizes: Sizes, axes: list[Axis], capture: Capture) -> bool:
     # Slow to import, and torch.export has done so by now.
     import sympy  # type: ignore[import-untyped]
@@ -95,6 +106,9 @@ def _nearest_breach(
 
     start = max(axis.size for axis in moved)
     named = [abs(int(n)) for n in condition.test.atoms() if getattr(n, "is_Integer", False)]
+    if condition.source and len(condition.test.free_symbols) > 1:  # such as h == 2 * w
+        sizes = [axis.size for axis in axes]
+        named += [n for size in sizes for k in (1, *named) if k for n in (size * k, size // k)]
     near = sorted({start + 1, start + 2, start - 1, 1, *named}, key=lambda n: abs(n - start))
     if size := next((n for n in near if 0 < n <= _LARGEST and not holds_at(n)), None):
         return size

@@ -15,7 +15,7 @@ from fxquant.ir.probes import Probes
 from fxquant.ir.reads import Read
 from fxquant.stored import Stored
 from fxquant.util import authors, torch_private
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 
 Test = Literal["is None", "is true", "is instance", "equals"]
 OPTIONS = "**"  # among a call's arguments: the flags and names that ``**kwargs`` has taken

@@ -201,11 +201,13 @@ def _has_hooks(module: nn.Module, probes: Probes | None) -> bool:
             _contents(_entry(table, name, probes), probes)
         elif probes is not None:
             probes.empty[id(table), name] = table, name
-    # Torch's own global hooks, such as its FLOP counter's, only look on.
-    return not (
-        all(map(torch_private.rebuilt_by, _hooks_in(own)))
-        and all(is_library_code(getattr(hook, "__func__", hook)) for hook in _hooks_in(shared))
-    )
+    return has_global_hooks() or not all(map(torch_private.rebuilt_by, _hooks_in(own)))
+
+
+def has_global_hooks() -> bool:
+    """Torch's own, such as its FLOP counter's, only look on, and do not count."""
+    hooks = _hooks_in(torch_private.global_hook_tables())
+    return not all(is_library_code(getattr(hook, "__func__", hook)) for hook in hooks)
 
 
 def _hooks_in(tables: list[tuple[dict[str, Any], str]]) -> list[Any]:

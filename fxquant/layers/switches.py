@@ -2,14 +2,19 @@
 
 import contextlib
 import enum
+import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 
 from fxquant.layers import state
 from fxquant.layers.state import Flag, State
 from fxquant.util.interrupts import undone_by
+from fxquant.util.torch_private import BUFFERS
 
 
 class Switch(enum.IntEnum):
@@ -18,6 +23,25 @@ class Switch(enum.IntEnum):
     QUANTIZING = 0
     OBSERVING = 1  # ranges move, in train mode
     NORMS_FROZEN = 2
+
+
+@dataclass
+class _Block:
+    quantizing: bool
+    observing: bool
+
+
+@dataclass
+class _Holds:
+    """The blocks of ``held_at`` that are open, and what was there before the first."""
+
+    values: Tensor
+    held: tuple[bool, bool] | None
+    blocks: list[_Block]
+
+
+_holds: "WeakKeyDictionary[Switches, _Holds]" = WeakKeyDictionary()
+_holding = threading.RLock()
 
 
 class Switches(State):
@@ -67,19 +91,44 @@ class Switches(State):
 
     @contextlib.contextmanager
     def held_at(self, quantizing: bool, observing: bool) -> Iterator[None]:
-        """Set two switches for a block. A device then skips the work that it would throw away."""
-        earlier, values = self.held, self.values[:2].clone()
+        """Set two switches for a block. A device then skips the work that it would throw away.
+
+        Blocks in several threads may end in any order. The last to end restores the switches.
+        """
+        block = _Block(quantizing, observing)
 
         def release() -> None:
-            self.held = earlier
-            if state.is_on_host(values):
-                state.write(self.values, 0, values.tolist())
-            else:
-                self.values[:2].copy_(values)
+            with _holding:
+                if (holds := _holds.get(self)) is None:
+                    return
+                if blocks := [other for other in holds.blocks if other is not block]:
+                    holds.blocks = blocks
+                    self.hold(blocks[-1].quantizing, blocks[-1].observing)
+                    return
+                self.held = holds.held
+                if state.is_on_host(holds.values):
+                    state.write(self.values, 0, holds.values.tolist())
+                else:
+                    self.values[:2].copy_(holds.values)
+                del _holds[self]
 
         with undone_by(release):
-            self.hold(quantizing, observing)
+            with _holding:
+                holds = _holds.setdefault(self, _Holds(self.values[:2].clone(), self.held, []))
+                holds.blocks.append(block)
+                self.hold(quantizing, observing)
             yield
 
+    def _lasting_values(self) -> Tensor:
+        """What is saved or copied inside a block must not stay as the block has set it."""
+        if (holds := _holds.get(self)) is None:
+            return self.values
+        return torch.cat((holds.values.to(self.values.device), self.values[2:]))
+
+    def after_save(self, state: dict[str, Any], prefix: str) -> None:
+        if self in _holds:
+            state[f"{prefix}values"] = self._lasting_values()
+
     def _to_data(self) -> dict[str, Any]:
-        return super()._to_data() | {"on_tensor": None, "on_layer": None, "held": None}
+        data = super()._to_data() | {"on_tensor": None, "on_layer": None, "held": None}
+        return data | {BUFFERS: {"values": self._lasting_values()}}

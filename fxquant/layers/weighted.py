@@ -21,6 +21,8 @@ from fxquant.spec.layout import Layout
 from fxquant.stored import Stored
 
 Options = Mapping[str, Any]  # the user's stride, padding and so on
+# If a user patches these, the graph already holds what the patch does.
+_linear, _embedding = F.linear, F.embedding
 
 
 def compute(
@@ -29,10 +31,10 @@ def compute(
     if x.is_complex():  # the graph has looked through the user's own cast of a real weight
         weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
     if layout.kind == "linear":
-        return F.linear(x, weight.t() if layout.transposed else weight, bias)
+        return _linear(x, weight.t() if layout.transposed else weight, bias)
     if layout.kind == "embedding":
-        return F.embedding(x, weight, **options)
-    return getattr(F, layout.kind)(x, weight, bias, groups=layout.groups, **options)
+        return _embedding(x, weight, **options)
+    return getattr(torch, layout.kind)(x, weight, bias, groups=layout.groups, **options)
 
 
 class Folded(NamedTuple):

@@ -11,7 +11,7 @@ from fxquant.normalize.custom import given_name
 from fxquant.stored import Stored
 from fxquant.trace import leaves
 from fxquant.trace.attributes import join
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import (
     child_table,
 )

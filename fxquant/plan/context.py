@@ -16,7 +16,7 @@ from fxquant.spec.rules import Rules
 from fxquant.spec.selection import Selection
 from fxquant.spec.targets import OpSupport, Target
 from fxquant.stored import Stored
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 
 
 @dataclass(eq=False)

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from fxquant.ir.facts import facts, is_metadata, op_of
+from fxquant.ir.op import COMMUTATIVE, IDLE_IN_EVAL
 from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.plan.data import Channels, Edge, LayerPlan, Plan, Verdict
 from fxquant.spec.formats import ActivationFormat, WeightFormat
@@ -43,6 +44,26 @@ def operation_of(node: fx.Node) -> Operation:
     # A check holds the path of its source file.
     literals = {} if is_metadata(node) else {k: plain(v) for k, v in arguments.items()}
     return facts(node).name, op.kind, {k: v for k, v in literals.items() if v is not None}
+
+
+def wired_operation_of(node: fx.Node) -> Operation:
+    """With where each operand comes from, and with the options that are None."""
+    name, kind, literals = operation_of(node)
+    op = op_of(node)
+    operands: list[fx.Node] = []
+    fx.node.map_arg((op.inputs, op.options), operands.append)
+    sources = list(map(_source_of, operands))
+    wiring = {"operands": sorted(sources) if kind in COMMUTATIVE else sources}
+    unset = {key: "None" for key, value in op.options.items() if value is None}
+    return name, kind, unset | literals | wiring
+
+
+def _source_of(node: fx.Node) -> str:
+    while op_of(node).kind in IDLE_IN_EVAL and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    if node.op == "placeholder":
+        return f"argument {node.graph.find_nodes(op='placeholder').index(node)}"
+    return str(node.target) if node.op == "get_attr" else facts(node).name
 
 
 def plain(value: object) -> object:

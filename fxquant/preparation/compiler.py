@@ -37,7 +37,7 @@ from fxquant.trace import leaves, primitives
 from fxquant.trace.attributes import join
 from fxquant.trace.exclusions import TraceExclusions
 from fxquant.trace.tracer import Options, Trace, trace
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import (
     hidden_from_compiler,
 )
@@ -207,8 +207,8 @@ class Compiler(Owned, Stored):
         self.used_patterns |= plan.used_patterns
         if self.parts.store.is_open:
             self.plans.setdefault(key, records.encode(plan, graph))
+        operations = [records.wired_operation_of(node) for node in plan.rows]
         program = Program(rewrite_graph(graph, plan, self.parts.interception))
-        operations = [records.operation_of(node) for node in plan.rows]
         rows, quantizers = list(plan.rows.values()), list(plan.quantizers)
         calls_python = any(op_of(node).opaque for node in graph.nodes)
         return Variant(guards, program, None, rows, quantizers, operations, calls_python)

@@ -20,8 +20,8 @@ from fxquant.prepared.region import Region
 from fxquant.prepared.store import STORE, Store
 from fxquant.stored import Stored
 from fxquant.trace.attributes import join
-from fxquant.util.copying import Owned
 from fxquant.util.interrupts import undone_by
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import (
     CHILDREN,
     PARAMETERS,

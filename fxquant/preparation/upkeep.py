@@ -15,7 +15,7 @@ from fxquant.prepared.detaching import float_copy
 from fxquant.prepared.region import building
 from fxquant.spec.selection import Selection
 from fxquant.stored import Stored
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import hidden_from_compiler
 
 # Tracing again would not find these refusals.

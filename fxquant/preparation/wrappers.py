@@ -9,7 +9,8 @@ from torch import nn
 
 from fxquant.errors import ModelError
 from fxquant.stored import Stored
-from fxquant.util.copying import Owned, structural_copy
+from fxquant.util.copying import structural_copy
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import (
     COMPILED_CHILD,
     child_table,

@@ -42,6 +42,8 @@ def admit(parts: Parts, state: dict[str, Any], prefix: str, is_strict: bool) -> 
     own = parts.root.state_dict(prefix=prefix, keep_vars=True)
     floats = {key: value for key, value in own.items() if not key.startswith(ours)}
     _check_fit(floats, state, is_strict and bool(stored))
+    if is_strict and stored and (extra := _strangers(parts, state, own, prefix)):
+        raise Mismatch(f"The checkpoint has the unknown {min(extra)}")
     if (entries := _follow(parts, choices, translate, ours, is_strict)) is None:
         entries = parts.store.state_dict() | _fitting(parts, translate(parts), has_header)
     if not is_strict:
@@ -54,6 +56,14 @@ def admit(parts: Parts, state: dict[str, Any], prefix: str, is_strict: bool) -> 
         is_frozen = entries["switches.values"][Switch.NORMS_FROZEN].item() >= 0.5
         if is_frozen or parts.norm_modes.applied:
             parts.norm_modes.apply(is_frozen)
+
+
+def _strangers(parts: Parts, state: dict[str, Any], own: dict[str, Any], prefix: str) -> list[str]:
+    """Keys of layers that the model lacks. A layer that it has may know older names for its own."""
+    paths = {path for path, _ in parts.root.named_modules(remove_duplicate=False)}
+    keys = (key for key in state if key.startswith(prefix) and key not in own)
+    owners = {key: key.removeprefix(prefix).rpartition(".")[0] for key in keys}
+    return [k for k, owner in owners.items() if owner.partition(".")[0] not in (STORE, *paths)]
 
 
 def _read(

@@ -22,7 +22,7 @@ from fxquant.spec.layout import Layout
 from fxquant.spec.targets import Target
 from fxquant.stored import Stored
 from fxquant.trace.type_inference import result_type
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import (
     RNN_HOUSEKEEPING,
     child_table,

@@ -8,7 +8,7 @@ from torch import nn
 from fxquant.layers.switches import Switch
 from fxquant.prepared.store import Store
 from fxquant.stored import Stored
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import BatchNorm
 
 

@@ -1,6 +1,7 @@
 """Stands in for a module's forward, and picks the graph that is right for each call."""
 
 import inspect
+import operator
 import threading
 import warnings
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning, ModelError
 from fxquant.ir.guards import Guards
-from fxquant.ir.reads import has_hooks
+from fxquant.ir.reads import has_global_hooks, has_hooks
 from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.rows import Row
 from fxquant.plan.records import Decisions, Operation
@@ -26,8 +27,9 @@ from fxquant.stored import Stored
 from fxquant.trace.primitives import CheckFailed
 from fxquant.trace.signature import Signature
 from fxquant.util import interrupts
-from fxquant.util.copying import Attachment, Owned, structural_copy
+from fxquant.util.copying import Attachment, structural_copy
 from fxquant.util.exceptions import also_a
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import buffer_table, child_table
 
 # Building numbers the ops and adds to the store, so threads take turns.
@@ -86,7 +88,7 @@ class Region(Attachment, Stored):
         self.own_forward = vars(module).get("forward")  # if the user has patched the instance
         self.variants: list[Variant] = []
         self.refusal: Refusal | None = None  # why it is always Python
-        self._signature: tuple[object, Signature] | None = None  # with the forward that has it
+        self._signature: tuple[Any, Signature] | None = None  # with what it was read from
         self._weights: list[Weight] | None = None
 
     def _to_data(self) -> dict[str, Any]:
@@ -114,8 +116,9 @@ class Region(Attachment, Stored):
     @property
     def signature(self) -> Signature:
         forward = self.own_forward or type(self.module).forward
-        if self._signature is None or self._signature[0] is not forward:
-            self._signature = forward, Signature(self.detached())
+        source = forward, getattr(forward, "__defaults__", 0), getattr(forward, "__kwdefaults__", 0)
+        if self._signature is None or not all(map(operator.is_, self._signature[0], source)):
+            self._signature = source, Signature(self.detached())
         return self._signature[1]
 
     @property
@@ -174,6 +177,8 @@ class Region(Attachment, Stored):
             variant = self._variant_for(arguments)
         store = self.interception.store
         is_active = store.is_active
+        if not is_active and has_global_hooks():  # they would see our modules too
+            return self.detached()(*args, **kwargs)
         is_noted = is_active and not (store.is_converted or self._is_being_profiled())
         if variant is not None and variant.program is not None and arguments is not None:
             values = [arguments[name] for name in self.signature.names]

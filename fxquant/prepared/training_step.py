@@ -17,7 +17,7 @@ from fxquant.prepared.norm_modes import NormModes
 from fxquant.prepared.store import Store
 from fxquant.prepared.weights import WeightIndex
 from fxquant.stored import Stored
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import hidden_from_compiler, is_in_backward
 
 _UPDATES_TO_WAIT = 3

@@ -10,7 +10,7 @@ from fxquant.normalize.names import layer_name
 from fxquant.spec.formats import WeightFormat
 from fxquant.spec.layout import Layout
 from fxquant.stored import Stored
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import Convolution, parameter_table
 
 

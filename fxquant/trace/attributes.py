@@ -140,7 +140,9 @@ class Attributes(Values):
             return self._of_proxy(owner, name)
         if kind is Super:
             return self._of_super(owner, name)
-        if kind is numpy.ndarray or is_plain(owner):
+        if issubclass(kind, BaseException):  # it was made without its __init__
+            self.refuse(RefusalCode.CATCHES)
+        if issubclass(kind, numpy.ndarray) or is_plain(owner):
             return getattr(self.view(owner), name)
         if owner is math and name in _MATH:
             return self.adopted(_MATH[name])

@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -25,6 +25,7 @@ _METHODS = {
     **dict.fromkeys(("popitem", "popleft", "rotate", "__mul__", "__rmul__", "__imul__"), "l"),
     **dict.fromkeys(("update", "__init__", "__or__", "__ior__"), "m"),
 }
+_COPYING = ("copy", "__copy__", "__add__", "__mul__", "__rmul__", "__or__")
 
 
 class Containers(Operators):
@@ -100,6 +101,8 @@ class Containers(Operators):
             if name in ("pop", "popitem", "setdefault", "copy", "__or__", "__ior__"):
                 self.refuse_call(method)
         if (seen := self.view(owner)) is not owner:
+            if isinstance(owner, deque | defaultdict) and name in _COPYING:
+                self.refuse_call(method)  # the view lacks its limit or its factory
             method = getattr(type(seen), name)
         roles = _METHODS.get(name, "")
         if name == "sort":

@@ -8,7 +8,7 @@ from torch import nn
 
 from fxquant.ir.reasons import Refusal
 from fxquant.stored import Stored
-from fxquant.util.copying import Owned
+from fxquant.util.ownership import Owned
 
 
 @dataclass

@@ -34,7 +34,10 @@ def _isinstance(machine: Machine, value: Any, classes: Any) -> bool:
     classes = _classes(machine, classes)
     if type(value) is RunTimeText:
         return issubclass(str, classes)
-    if type(value) is not Traced or value.outer is not None:
+    if type(value) is Traced and value.outer is not None:
+        machine.type_of(value)  # for its guard. nn.Buffer goes by an attribute, not by the class.
+        return isinstance(value.outer.tensor, classes)
+    if type(value) is not Traced:
         return issubclass(machine.type_of(value), classes)
     kinds = _PYTHON_TYPES.get(value.value_type, [])
     if len(answers := {issubclass(kind, classes) for kind in kinds}) == 1:

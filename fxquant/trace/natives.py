@@ -51,6 +51,8 @@ class Natives(Containers):
         name, home = getattr(function, "__name__", ""), home_of(function)
         if hasattr(function, "__objclass__") and args:
             return self._call_native_method(function, args[0], args[1:], kwargs)
+        if function is torch.finfo and not (args or kwargs):
+            args = (self.call(self.get_attribute(self.imported("torch"), "get_default_dtype")),)
         if function in _FUNCTIONS:
             return self.run_native(function, *self.prepared(_FUNCTIONS[function], args, kwargs))
         if home == "math" or function in (round, abs):

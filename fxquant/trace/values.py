@@ -152,6 +152,8 @@ class Values(Recorder):
             copy = value.copy()
             copy.flags.writeable = False  # a write to the copy would be lost
             return copy
+        if issubclass(kind, numpy.ndarray):
+            self.refuse(RefusalCode.READS_CONTAINER, kind=kind.__name__)
         if not issubclass(kind, CONTAINERS):
             return value
         if index is None:
@@ -198,7 +200,8 @@ class Values(Recorder):
             value
         ):
             compare = reads.inherited(kind, "__eq__")
-            if compare.__objclass__ in (object, int, float, str):
+            is_native = by_identity or not _overrides_operators(kind)
+            if is_native and compare.__objclass__ in (object, int, float, str):
                 return value
         self.refuse(RefusalCode.PASSES_OBJECT, kind=kind.__name__)
 
@@ -280,6 +283,13 @@ class Values(Recorder):
         state = {} if (state := reads.fetch(value, "slot", "__dict__")) is ABSENT else dict(state)
         parts = self.by_reference((state, items))
         return self.function(primitives.rebuild, (kind, *parts), ValueType.SOMETHING)
+
+
+def _overrides_operators(kind: type) -> bool:
+    """Of a subclass of a number or a string. Code in C would run those methods unwatched."""
+    methods = (item for base in kind.__mro__ for item in vars(base).items())
+    special = {name for name, m in methods if type(m) is FunctionType and name.endswith("__")}
+    return bool(special - {"__init__", "__repr__", "__reduce__", "__reduce_ex__"})
 
 
 def _holds_nothing(function: FunctionType) -> bool:

@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -14,6 +15,14 @@ FilePath = str | os.PathLike[str]
 def user_path(path: FilePath) -> Path:
     """A path as a user typed it, in which ``~`` is the home folder."""
     return Path(os.path.expanduser(path))
+
+
+class TemporaryFolder:
+    """It is removed when nothing refers to it any more."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="fxquant-"))
+        self.remove = weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
 
 
 @contextlib.contextmanager
@@ -37,11 +46,15 @@ def staged(path: FilePath, may_replace: Callable[[Path], bool] = lambda _: False
         # The named file goes last, so that it never refers to one that is not there yet.
         written = sorted(folder.iterdir(), key=lambda file: file.name == path.name)
         moves = {file: Path(os.path.realpath(path.with_name(file.name))) for file in written}
+        if path.is_symlink() and not all(path.with_name(f.name).is_symlink() for f in written):
+            problem = f"it is a link, and {written[0].name} belongs beside the file itself"
+            raise OSError(errno.EINVAL, problem, str(path))
         for file, destination in moves.items():
             if destination.exists():
                 is_allowed = file.name == path.name or may_replace(path.with_name(file.name))
-                _check_replaceable(destination, is_allowed)
-            _finish(file, destination, Path(name, "mode"))
+                _check_replaceable(destination, is_allowed, file.is_dir())
+            if file.is_file():
+                _finish(file, destination, Path(name, "mode"))
         _move_all(moves, Path(name))
 
 
@@ -50,8 +63,8 @@ def write_text(path: FilePath, text: str) -> None:
         place.write_text(text, encoding="utf-8")
 
 
-def _check_replaceable(file: Path, is_allowed: bool) -> None:
-    if file.is_dir():
+def _check_replaceable(file: Path, is_allowed: bool, by_folder: bool) -> None:
+    if file.is_dir() and not by_folder:
         raise IsADirectoryError(errno.EISDIR, f"{file.name} is a folder", str(file))
     if not is_allowed:
         problem = f"it would replace {file.name} beside it, which is not part of an earlier export"
@@ -74,7 +87,10 @@ def _move_all(moves: dict[Path, Path], spare: Path) -> None:
             if destination.exists():
                 earlier = shutil.move(destination, spare / f"earlier-{file.name}")
                 undo.callback(shutil.move, earlier, destination)
-            undo.callback(destination.unlink, missing_ok=True)
+            if file.is_dir():
+                undo.callback(shutil.rmtree, destination, ignore_errors=True)
+            else:
+                undo.callback(destination.unlink, missing_ok=True)
             shutil.move(file, destination)
         last.replace(last_destination)
         undo.pop_all()

@@ -251,3 +251,15 @@ def test_a_warning_made_an_error_leaves_the_model_calibrated():
 def test_outputs_that_are_not_finite_are_ruined():
     assert worst_fidelity([[X]], [[X * torch.nan]]).is_ruined()
     assert worst_fidelity([[X]], [[X + 0.1 * X.flip(0)]]).decibels == pytest.approx(20, abs=1)
+
+
+def test_a_large_output_does_not_hide_that_a_small_one_is_lost():
+    model = nn.Sequential(nn.Conv2d(16, 2, 1, bias=False))
+    model[0].weight.data[0] *= 1e4
+    assert "To blame: the output of '0'" in told(calibrated, model, [X[..., None, None]])
+
+
+def test_huge_outputs_are_not_taken_for_masks():
+    assert worst_fidelity([[X * 1e25]], [[X.flip(0) * 1e25]]).is_ruined()
+    masked = X.masked_fill(X > 1, -1e30)
+    assert worst_fidelity([[masked]], [[masked.where(X > 1, -X)]]).is_ruined()

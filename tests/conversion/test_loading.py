@@ -1,5 +1,7 @@
 """The .pt file of a converted model."""
 
+import contextlib
+import io
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,8 @@ from support.checks import Net, Small, calibrated, images, sqnr
 from torch import nn
 
 import fxquant
+from fxquant.conversion import pt_file
+from fxquant.util.values import tensors_in
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -33,6 +37,18 @@ def network(function=lambda m, x: F.max_pool2d(m.act(m.conv(x)), 2) * 2, **chang
     return Net(function, **{"conv": nn.Conv2d(3, 4, 3), "act": nn.LeakyReLU(0.1)} | changes)
 
 
+def minus(m, x):
+    return (y := m.conv(x)) - m.act(y)
+
+
+def swapped(m, x):
+    return m.act(y := m.conv(x)) - y
+
+
+def summed(dim):
+    return lambda m, x: m.conv(x).sum(dim=dim)
+
+
 def in_python(m, x):
     return m.act(m.conv(x if x.sum() > 0 else -x))
 
@@ -46,6 +62,9 @@ def in_python(m, x):
         ({}, {"function": lambda m, x: F.max_pool2d(m.act(m.conv(x)), 3) * 2}, "kernel_size 2"),
         ({}, {"function": lambda m, x: F.max_pool2d(m.act(m.conv(x)), 2) * 3}, "an operand 2"),
         ({}, {"function": lambda m, x: F.max_pool2d(m.act(m.conv(x)), 2)}, "Only the file has"),
+        ({"function": minus}, {"function": lambda m, x: -minus(m, x)}, "Only the model has"),
+        ({"function": minus}, {"function": swapped}, "has operands"),
+        ({"function": summed(None)}, {"function": summed(1)}, "dim None"),
         ({"function": in_python}, {"function": in_python, "act": nn.ELU()}, "ELU in the model"),
     ],
 )
@@ -95,3 +114,30 @@ def test_a_cut_or_foreign_file_is_refused(tmp_path):
         fxquant.load(FIXTURES / "prepared_v1.pt", Small())
     with pytest.raises(fxquant.CheckpointError, match=r"Open a pickled model with torch\.load\.$"):
         fxquant.load(FIXTURES / "modules_v1.pt", Small())
+
+
+def test_an_open_file_will_do_and_a_damaged_description_is_named(tmp_path):
+    converted = exported(Small(), x := images(), path := tmp_path / "m.pt")
+    with path.open("rb") as file:
+        assert torch.equal(converted(x), fxquant.load(file, Small())(x))
+    torch.save(torch.load(path) | {"architecture": {"layers": [3]}}, path)
+    with pytest.raises(fxquant.CheckpointError, match="is damaged"):
+        fxquant.load(path, Small())
+
+
+def test_a_checkpoint_with_one_more_layer_changes_nothing():
+    prepared, other = (calibrated(Small(), images()) for _ in range(2))
+    wanted = prepared(x := images())
+    with pytest.raises(fxquant.CheckpointError, match=r"unknown extra\.weight"):
+        prepared.load_state_dict(other.state_dict() | {"extra.weight": torch.ones(1)})
+    assert torch.equal(prepared(x), wanted)
+
+
+def test_no_damage_to_the_archives_index_changes_a_tensor(tmp_path):
+    exported(nn.Linear(2, 2), torch.randn(4, 2), path := tmp_path / "m.pt")
+    whole, wanted = path.read_bytes(), tensors_in(pt_file.read(path))
+    for place in range(whole.index(b"PK\x01\x02"), len(whole)):
+        damaged = whole[:place] + bytes([whole[place] ^ 0x55]) + whole[place + 1 :]
+        with contextlib.suppress(fxquant.CheckpointError):
+            got = tensors_in(pt_file.read(io.BytesIO(damaged)))
+            assert len(got) == len(wanted) and all(map(torch.equal, got, wanted))

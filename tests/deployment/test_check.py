@@ -227,3 +227,22 @@ def test_the_models_own_exception_keeps_its_class_and_message(error, tmp_path):
         fxquant.export(model, tmp_path / "m.pt", torch.ones(1, 9))
     assert isinstance(raised.value, fxquant.ModelError) and str(raised.value) == str(error)
     assert str(pickle.loads(pickle.dumps(raised.value))) == str(error)
+
+
+@pytest.mark.parametrize(
+    "test",
+    [lambda h, w: h > 20 and w > 20, lambda h, w: h > 20 and w > 60, lambda h, w: h == 2 * w],
+)
+def test_a_branch_on_two_free_sizes_is_refused(test, tmp_path):
+    model = Net(lambda m, x: m.conv(x) * (3 if test(*x.shape[2:]) else 1), conv=nn.Conv2d(3, 4, 1))
+    model = fxquant.convert(calibrated(model, x := torch.randn(2, 3, 12, 12)))
+    with pytest.raises(fxquant.ExportError, match="may branch on a size"):
+        fxquant.export(model, tmp_path / "m.onnx", x, dynamic_size=True)
+
+
+def test_a_write_to_an_argument_is_not_lost_in_silence(tmp_path):
+    model = converted(lambda m, x: m.fc(x.mul_(2)), X.clone(), target="onnxruntime")
+    with pytest.warns(ExportWarning, match="writes to its argument x"):
+        fxquant.export(model, tmp_path / "m.onnx", X)
+    with pytest.warns(ExportWarning, match="writes to its argument x"):
+        fxquant.lower(model, X)

@@ -1,3 +1,4 @@
+import copy
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -114,3 +115,17 @@ def test_threads_that_need_the_same_module_add_it_once(pool):
 
     store, both = parts_of(fxquant.auto_prepare(nn.Linear(2, 2)), "").store, threading.Barrier(2)
     assert set(pool.map(lambda _: store.provide("linear", "late", build), "ab")) == {"linear_late"}
+
+
+def test_blocks_without_quantization_may_end_in_any_order_and_spare_copies():
+    prepared = calibrated(nn.Linear(16, 4), X)
+    wanted, blocks = prepared(X), [fxquant.disabled(prepared) for _ in range(2)]
+    (other := ThreadPoolExecutor(1)).submit(blocks[0].__enter__).result()
+    blocks[1].__enter__()
+    twin, resumed = copy.deepcopy(prepared), copy.deepcopy(prepared)
+    resumed.load_state_dict(prepared.state_dict())
+    other.submit(blocks[0].__exit__, None, None, None).result()
+    other.shutdown()
+    assert not prepared(X).equal(wanted)
+    blocks[1].__exit__(None, None, None)
+    assert all(model(X).equal(wanted) for model in (prepared, twin, resumed))

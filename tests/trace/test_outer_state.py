@@ -340,3 +340,62 @@ def test_tracing_changes_nothing_that_another_thread_can_see():
         done.set()
         thread.join()
     assert len(seen) > 3 and all(seen)
+
+
+class Defaults(nn.Linear):
+    def forward(self, x, gain=1.0):
+        return super().forward(x) * gain
+
+
+def test_the_forwards_own_defaults_and_global_hooks_and_patches_are_followed(monkeypatch):
+    model, x = nn.Sequential(inner := Defaults(4, 4)), torch.randn(2, 4)
+    pairs = [(each, fxquant.auto_prepare(each)) for each in (model, inner)]
+
+    def check():
+        for exact, prepared in pairs:
+            with fxquant.disabled(prepared):
+                torch.testing.assert_close(prepared(x), exact(x))
+
+    check()
+    monkeypatch.setattr(Defaults.forward, "__defaults__", (2.0,))
+    check()
+    with nn.modules.module.register_module_forward_hook(lambda module, args, y: y + 1):
+        check()
+    linear = nn.functional.linear
+    monkeypatch.setattr(nn.functional, "linear", lambda *args: linear(*args) * 2)
+    check()
+
+
+# Whether or not these keep their graph, they must not freeze a value or give another.
+ODD = {
+    "array_subclass": ("A = numpy.ma.ones(2)", "y = y * float(numpy.sum(A))", "A[0] = 5"),
+    "buffer": ("OWN = nn.Buffer(torch.ones(4))", "y = y * (1 + isinstance(self.v, nn.Buffer))", ""),
+    "deque_copy": (
+        "D = collections.deque([1, 2], 2)",
+        "d = D.copy()\nd.append(3)\ny = y * len(d)",
+        "",
+    ),
+    "exception": (
+        "",
+        "try:\n    raise KeyError([2])\nexcept KeyError as e:\n    n = len(e.args)\ny = y * n",
+        "",
+    ),
+    "number_subclass": (
+        "K = 1\nclass F(float):\n    def __float__(self): return 1.0 * K\nT = F(1)",
+        "y = y * float(T)",
+        "K = 2",
+    ),
+    "default_dtype": ("", "y = y * torch.finfo().bits", "torch.set_default_dtype(torch.float64)"),
+}
+
+
+@pytest.mark.parametrize("name", ODD)
+@torch.no_grad()
+def test_an_odd_read_gives_what_the_float_model_gives(name, request):
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    model, scope = build(*ODD[name][:2])
+    prepared = fxquant.auto_prepare(model)
+    with fxquant.disabled(prepared):
+        assert torch.equal(prepared(X), model(X))
+        exec(ODD[name][2], scope)
+        assert torch.equal(prepared(X), model(X))

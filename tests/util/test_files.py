@@ -135,3 +135,32 @@ def test_a_tilde_is_the_home_folder_when_reading(tmp_path, monkeypatch):
     assert (report.summary["target"], report.ops[0].weight_bits) == ("t", 4)
     assert len(fxquant.load_patterns("~/p.py")) == 1
     assert fxquant.load("~/m.pt", Small())(images()).dtype == torch.float32
+
+
+def test_a_link_cannot_part_a_file_from_its_companion(tmp_path):
+    (tmp_path / "runs").mkdir()
+    exporter("reference")(real := tmp_path / "runs" / "model.json")
+    (link := tmp_path / "latest.json").symlink_to(real)
+    earlier = real.read_bytes()
+    with pytest.raises(fxquant.ExportError, match="it is a link"):
+        exporter("reference")(link)
+    assert real.read_bytes() == earlier and not (tmp_path / "latest.safetensors").exists()
+
+
+def test_a_companion_may_be_a_folder(tmp_path):
+    for text in ("first", "second"):
+        with files.staged(tmp_path / "m.acme", lambda _: True) as place:
+            place.touch()
+            (folder := place.with_name("weights")).mkdir()
+            (folder / text).touch()
+    assert os.listdir(tmp_path / "weights") == ["second"]
+
+
+def test_a_plot_without_a_suffix_replaces_only_an_earlier_plot(tmp_path):
+    comparison = fxquant.compare(calibrated(Small(), x := images()), [x])
+    comparison.plot(tmp_path / "errors")
+    comparison.plot(tmp_path / "errors")
+    (photo := tmp_path / "photo.png").write_text("the user's")
+    with pytest.raises(FileExistsError, match="name it in full"):
+        comparison.plot(tmp_path / "photo")
+    assert photo.read_text() == "the user's"
