@@ -150,7 +150,9 @@ class _Copier:
         return self.copy(key) if issubclass(type(key), nn.Module) else key
 
     def _copied_by_attributes(self, value: object) -> bool:
-        if isinstance(value, nn.Module | Owned) or id(value) in self.helpers:
+        if id(value) in self.helpers:
+            return not isinstance(value, tuple)
+        if isinstance(value, nn.Module | Owned):
             return not isinstance(value, torch.jit.ScriptModule)
         is_record = dataclasses.is_dataclass(value) and not isinstance(value, type | dict)
         is_record = is_record or type(value) is types.SimpleNamespace
@@ -161,7 +163,7 @@ class _Copier:
             return _clone(value) if self.clone else value
         if type(value) is tuple:
             return tuple(map(self.copy, value))
-        if ownership.is_named_tuple(value) and self._holds_layer(*value):
+        if ownership.is_named_tuple(value) and id(value) in self.helpers:
             return value._make(map(self.copy, value))
         if type(value) is RemovableHandle:
             self.handles.append(handle := object.__new__(RemovableHandle))

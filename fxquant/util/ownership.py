@@ -66,7 +66,7 @@ def holds_structure(value: Any, helpers: set[int], depth: int = 0) -> bool:
 
 
 def helpers_of(model: nn.Module) -> set[int]:
-    """The ids of the plain objects and weak references through which it reaches its own layers.
+    """The ids of the objects, named tuples and weak references that lead to its own layers.
 
     One that holds only the whole model, and that others refer to, is a trainer and no helper.
     """
@@ -84,7 +84,9 @@ def helpers_of(model: nn.Module) -> set[int]:
             return found
         if not is_plain_object(value):
             items = _contents(value)
-            return set().union(*(reached(i, depth + 1) for i in items if len(items) < _LONGEST))
+            found = set().union(*(reached(i, depth + 1) for i in items if len(items) < _LONGEST))
+            helpers.update([id(value)] if found and is_named_tuple(value) else [])
+            return found
         if id(value) not in seen:
             seen[id(value)] = set()
             found = reached(vars(value), depth + 1)
