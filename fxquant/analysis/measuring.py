@@ -131,6 +131,9 @@ class _MeasuredRegion(Region):
         with self.meter.in_forward(self.path):
             return super().__call__(*args, **kwargs)
 
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any], variant: Variant | None) -> Any:
+        return super()._run(args, kwargs, None)  # so that each call looks its graph up below
+
     def _variant_for(self, *args: Any, **kwargs: Any) -> Variant | None:
         if (variant := super()._variant_for(*args, **kwargs)) is not None:
             self.meter.watch(variant)

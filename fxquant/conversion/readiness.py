@@ -36,8 +36,9 @@ def keep_calibrated_graphs(
             unreached.append(region.path)
     observers = [q for q in store.all_of(Quantizer) if not q.format.fixed_range]
     # Python code may only compute with its weights, and so pass no quantizer of activations.
-    has_layers = any(usage.layout(weight.index) for weight in regions[""].weights)
-    is_settled = usage.has_run(regions[""].index) and not (has_layers or needed)
+    weights = [weight.index for weight in regions[""].weights]
+    has_layers, has_read = any(map(usage.layout, weights)), any(map(usage.is_read, weights))
+    is_settled = usage.has_run(regions[""].index) and not has_layers and (has_read or not needed)
     if observers and not is_settled and all(quantizer.name in unseen for quantizer in observers):
         needed = needed or {quantizer.name for quantizer in observers}
         missing = missing or dict.fromkeys(q.name for q in observers if q.name in needed)

@@ -25,6 +25,7 @@ from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import (
     COMPILED_CALL,
     COMPILED_CHILD,
+    FORWARD_UNDER_AUTOCAST,
     child_table,
     is_compiled_wrapper,
 )
@@ -33,7 +34,6 @@ T = TypeVar("T")
 _ATOMS = frozenset({type(None), bool, int, float, str, torch.dtype, torch.device})
 _GENERATORS = (random.Random, numpy.random.Generator, numpy.random.RandomState, torch.Generator)
 _LARGEST_ARRAY = 1 << 20  # bytes; a larger one is data, and no state
-_FORWARD_UNDER_AUTOCAST = "_original_forward"
 
 
 class Attachment(Owned):
@@ -116,8 +116,8 @@ class _Copier:
         self._fill(vars(new), vars(value))
         # A compiled call is bound to the original module.
         vars(new).pop(COMPILED_CALL, None)
-        if _FORWARD_UNDER_AUTOCAST in vars(new):  # and so is Accelerate's wrapper
-            vars(new)["forward"] = vars(new).pop(_FORWARD_UNDER_AUTOCAST)
+        if FORWARD_UNDER_AUTOCAST in vars(new):  # and so is Accelerate's wrapper
+            vars(new)["forward"] = vars(new).pop(FORWARD_UNDER_AUTOCAST)
         if is_compiled_wrapper(value):
             vars(new)["forward"] = child_table(new)[COMPILED_CHILD].__call__
         return new

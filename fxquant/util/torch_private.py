@@ -47,6 +47,7 @@ TRACING_QUERIES = {
 COMPILED_CHILD = "_orig_mod"  # where torch.compile's wrapper keeps the model
 WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 COMPILED_CALL = "_compiled_call_impl"  # what Module.compile() binds to a module
+FORWARD_UNDER_AUTOCAST = "_original_forward"  # where Accelerate keeps the forward that it wraps
 GRAPH_ATTRIBUTE, CODE_ATTRIBUTE = "_graph", "_code"  # what GraphModule's methods read
 # Private functions and arguments that a torch function mode or an exported graph shows by name.
 ASSERT, SET_GRAD_ENABLED, STACK_LEVEL = "_assert", "_set_grad_enabled", "_stacklevel"

@@ -54,17 +54,18 @@ def test_tied_pruned_and_parametrized_weights_count_once(kept):
 
 
 @pytest.mark.parametrize("is_python", [False, True])
-def test_a_layer_that_is_added_later_counts_as_float(is_python):
+def test_a_layer_that_is_added_later_counts(is_python):
     model = Net(lambda m, x: m.b(m.a(x)), a=nn.Linear(8, 8), b=nn.Identity())
     config = fxquant.Config(keep_python=[Net] * is_python)
     prepared = calibrated(model, X, example=True, config=config)
     assert summary(prepared)["int8_mac_share"] == 1
     prepared.b = nn.Linear(8, 64)
-    assert summary(prepared, X)["int8_mac_share"] == LAYER / (TABLE + LAYER)
-    unmeasured = summary(prepared)
-    assert unmeasured["macs"] is None and unmeasured["weights"] == TABLE + LAYER
-    if not is_python:
-        assert "not seen at preparation" in rows(prepared)["b"]["reason"]
+    measured = summary(prepared, X)
+    assert measured["macs"] == len(X) * (TABLE + LAYER) and measured["int8_mac_share"] == 1
+    assert summary(prepared)["weights"] == TABLE + LAYER
+    assert summary(prepared)["macs"] in (None, measured["macs"])
+    with pytest.raises(fxquant.NotCalibratedError, match=r"first: b\."):
+        fxquant.convert(prepared)
 
 
 def test_inspecting_leaves_the_model_as_it_was():

@@ -348,3 +348,15 @@ def test_an_exported_batch_of_one_stays_free():
 def test_the_decomposed_ops():
     quantize = private.decomposed_quantization_ops().quantize_per_tensor
     assert quantize(torch.tensor([1.0]), 0.5, 3, -128, 127, torch.int8).tolist() == [5]
+
+
+def test_where_accelerate_keeps_the_forward():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    try:
+        model = Accelerator(cpu=True, mixed_precision="bf16").prepare(nn.Linear(2, 2))
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    assert vars(model)[private.FORWARD_UNDER_AUTOCAST].__func__ is nn.Linear.forward
