@@ -94,6 +94,15 @@ def _graph(records: list[Any]) -> Fields:
     return {"nodes": nodes}
 
 
+def _name_book(old: Fields) -> Fields:
+    """Version 1 went by ``f_lasti``, which may be in a call's inline cache, or at its PRECALL."""
+    for places in old["_places"].values():
+        for ((function, offset), repeat), number in list(places.items()):
+            for start in range(offset - 8, offset + 5, 2):
+                places.setdefault(((function, start), repeat), number)
+    return _renamed(old, _places="places")
+
+
 def _code_of(sentence: str, known: Any) -> Any:
     """Version 1 has only sentences. Where one of them decided something, it gets its code."""
     return known if sentence == known.value else type(known).FROM_VERSION_1
@@ -111,7 +120,7 @@ _FIELDS: dict[str | None, Callable[[Any], Fields]] = {
     "pattern library": lambda old: (
         old | {"tiers": old["tiers"] | {"built-in": [p.name for p in old["tiers"]["built-in"]]}}
     ),
-    "name book": lambda old: _renamed(old, _places="places"),
+    "name book": _name_book,
     "plan context": lambda old: (
         _renamed(old, facts="example_outputs") | {"rules": Rules(1), "stored_plans": {}}
     ),

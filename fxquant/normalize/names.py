@@ -42,7 +42,9 @@ class NameBook(Owned, Stored):
                 places = self.places.setdefault(stem, {})
                 if stored is not None:
                     places[position, repeat] = stored.get(index, 0)
-                number = places.setdefault((position, repeat), len(places))
+                if (position, repeat) not in places:
+                    places[position, repeat] = len(set(places.values()))
+                number = places[position, repeat]
             while (stem, number) in taken:
                 number += 1
             taken.add((stem, number))

@@ -17,6 +17,7 @@ from support.stored_models import CASES
 
 import fxquant
 from fxquant.backends.reference.interpreter import Interpreter
+from fxquant.prepared.parts import parts_of
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 SAME_DB = 60  # another CPU may tip a rounding; another plan or range gives 40 or less
@@ -73,6 +74,15 @@ def test_a_pickle_runs_trains_converts_and_is_stored_again(name, folder, tmp_pat
     assert fxquant.inspect(prepared).summary["int8_mac_share"] > 0.1
     assert [*map(id, optimizer.param_groups[0]["params"])] == [*map(id, prepared.parameters())]
     assert sqnr(step(resumed.train(), (x,)), step(prepared.train(), (x,))) > SAME_DB
+
+
+@each_case
+def test_a_pickles_graphs_find_their_ranges_when_they_are_built_again(name, folder):
+    x, (simulated, _), _ = data_of(folder, name)
+    prepared = unpickled(folder / f"{name}.pickle")[0]
+    for region in parts_of(prepared, "test").regions.values():
+        region.variants = []
+    assert sqnr(simulated, prepared(x)) > SAME_DB
 
 
 @each_case
