@@ -9,7 +9,7 @@ import fxquant
 
 PACKAGE = Path(fxquant.__file__).parent
 FILES = {file.relative_to(PACKAGE).as_posix(): file.read_text() for file in PACKAGE.rglob("*.py")}
-PYTHONS = {"_asdict", "_fields", "_getframe", "_replace"}
+PYTHONS = {"_asdict", "_make", "_fields", "_getframe", "_replace"}
 
 
 def private_names(source):
