@@ -151,7 +151,7 @@ class _Copier:
 
     def _copied_by_attributes(self, value: object) -> bool:
         if id(value) in self.helpers:
-            return not isinstance(value, tuple)
+            return not isinstance(value, tuple | RemovableHandle)
         if isinstance(value, nn.Module | Owned):
             return not isinstance(value, torch.jit.ScriptModule)
         is_record = dataclasses.is_dataclass(value) and not isinstance(value, type | dict)
