@@ -1,7 +1,7 @@
 """Gives all ranks the same ranges, true to all their data, whenever they share gradients.
 
-That is one small all-reduce at the end of a backward pass. So a rank never waits for the others
-at a point where the float model would not.
+That is one small all-reduce at the end of a backward pass, and another for learned ranges. So a
+rank never waits for the others at a point where the float model would not.
 """
 
 import functools
@@ -42,6 +42,15 @@ def merge_ranges(store: Store, group: Any = None, has_data: bool = True) -> None
     torch_private.copy_each([*ranges, usage], [*ends.unbind(), values[ends.numel() :]])
 
 
+@torch.no_grad()
+def average_gradients(parameters: Sequence[Tensor], group: Any, has_data: bool) -> None:
+    """As DistributedDataParallel does, but a parameter may have none."""
+    own = [p.grad if has_data and p.grad is not None else torch.zeros_like(p) for p in parameters]
+    dist.all_reduce(flat := torch.cat(own) / dist.get_world_size(group), group=group)
+    for parameter, mean in zip(parameters, flat.split(list(map(len, own))), strict=True):
+        parameter.grad = mean if has_data else parameter.grad
+
+
 @dataclass(eq=False)
 class AfterBackward:
     """Runs once at the end of a backward pass that reaches any of some forwards' outputs."""
@@ -78,6 +87,11 @@ class FollowsDDP(Stored):
     def merge(self, has_data: bool = True) -> None:
         for store in self.stores:
             merge_ranges(store, self.wrapper.process_group, has_data)
+        if learned := self._learned_ranges():
+            average_gradients(learned, self.wrapper.process_group, has_data)
+
+    def _learned_ranges(self) -> list[Tensor]:
+        return [p for store in self.stores for p in store.parameters() if p.requires_grad]
 
     def see_forward(self, _: nn.Module, args: object, output: object) -> None:
         if torch.is_grad_enabled() and self.wrapper.require_backward_grad_sync:
@@ -86,6 +100,7 @@ class FollowsDDP(Stored):
     def join_hook(self, **options: Any) -> JoinHook:
         hook = type(self.wrapper).join_hook(self.wrapper, **options)
         hook.main_hook = functools.partial(self._shadow, hook.main_hook)
+        hook.post_hook = functools.partial(self._catch_up, hook.post_hook)
         return hook
 
     def _shadow(self, shadow_step: Callable[[], None]) -> None:
@@ -94,16 +109,29 @@ class FollowsDDP(Stored):
         if self.wrapper.require_forward_param_sync:  # they have shared gradients
             self.merge(has_data=False)
 
+    def _catch_up(self, share_weights: Callable[[bool], None], is_last_joiner: bool) -> None:
+        share_weights(is_last_joiner)
+        if learned := self._learned_ranges():
+            group = self.wrapper.process_group
+            last = learned[0].new_tensor(dist.get_rank(group) if is_last_joiner else -1)
+            dist.all_reduce(last, dist.ReduceOp.MAX, group)
+            broadcast(learned, int(last), group)
+
 
 def enter_ddp(wrapper: DistributedDataParallel, model: nn.Module) -> None:
     """``wrapper`` is being built. Our state starts as rank 0's, and is then left out of its work.
 
-    Or it would broadcast buffers in each forward, also where the float model has none.
+    Or it would broadcast buffers in each forward, also where the float model has none, and wait
+    for the gradients of learned ranges that are not in use.
     """
     stores = {path: m for path, m in model.named_modules() if isinstance(m, Store)}
+    ours = {p for store in stores.values() for p in store.parameters()}
+    has_other_work = bool(ours) and any(p.requires_grad for p in {*model.parameters()} - ours)
     for path, store in stores.items():
-        wrapper.parameters_to_ignore.update(name for name, _ in store.named_buffers(path))
-        broadcast(list(store.buffers()), 0, wrapper.process_group)
+        state = dict(store.named_buffers(path))
+        state.update(store.named_parameters(path) if has_other_work else ())
+        wrapper.parameters_to_ignore.update(state)
+        broadcast(list(state.values()), 0, wrapper.process_group)
     if trainable := [store for store in stores.values() if not store.is_converted]:
         follower = FollowsDDP(wrapper, trainable)
         wrapper.register_forward_hook(follower.see_forward)

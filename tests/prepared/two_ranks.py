@@ -71,6 +71,21 @@ def loops_that_work_in_float():
     check(prepared)
 
 
+def learned_ranges_get_the_mean_gradient():
+    config = fxquant.Config(learn_ranges=True)
+    model, alone = DDP(prepared := prepare(nn.Identity, config)), prepare(nn.Identity, config)
+    x = batch()
+    model(x).square().mean().backward()
+    alone(x).square().mean().backward()
+    for ours, own in zip(*map(fxquant.range_parameters, (prepared, alone)), strict=True):
+        dist.all_reduce(total := torch.zeros_like(own) if own.grad is None else own.grad)
+        assert torch.allclose(ours.grad, total / 2)
+    with model.join():
+        train(model, 1 + 2 * dist.get_rank())
+    dist.all_gather_object(both := [None, None], torch.cat(fxquant.range_parameters(prepared)))
+    assert both[0].equal(both[1]) and both[0].any()
+
+
 def calibration_uses_all_data():
     torch.manual_seed(1)
     batches = [(2 * torch.rand(8, 3, 8, 8) - 1) * scale for scale in (1, 10, 2)]
@@ -107,6 +122,7 @@ if __name__ == "__main__":
     check(prepared)
 
     loops_that_work_in_float()
+    learned_ranges_get_the_mean_gradient()
     calibration_uses_all_data()
 
     # Torch's SyncBatchNorm gathers batch statistics on GPUs only, so here they are frozen.
