@@ -1,12 +1,16 @@
 """QAT in Lightning's ``Trainer``."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, Literal
+
+import torch
 
 from fxquant.analysis.batches import Forward
 from fxquant.calibration import calibrate
 from fxquant.errors import ConfigError, suggest
 from fxquant.integrations.training_run import Settings, has_ranges, importing
+from fxquant.layers.switches import Switch
 from fxquant.match.patterns import Pattern
 from fxquant.prepared.control import Schedule
 from fxquant.prepared.parts import parts_of
@@ -77,10 +81,24 @@ class QATCallback(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
     ) -> None:
-        self._now = trainer.current_epoch if self._unit == "epoch" else trainer.global_step
-        self._settings.schedule.apply(pl_module, self._now)
+        now = trainer.current_epoch if self._unit == "epoch" else trainer.global_step
+        switches = parts_of(pl_module, "fit").store.switches
+        if now == self._settings.schedule.start > 0 and not switches.is_on(Switch.QUANTIZING):
+            _forget_scores(trainer)
+        self._now = now
+        self._settings.schedule.apply(pl_module, now)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._now is not None:
             self._settings.warn_unless_quantized(pl_module, self._now, self._unit)
         enable_fake_quant(parts_of(pl_module, "fit").root)  # an average may remember it as off
+
+
+def _forget_scores(trainer: Trainer) -> None:
+    """They are the float model's, so no quantized one would beat them."""
+    for each in trainer.callbacks:
+        worst = torch.tensor(math.inf if getattr(each, "mode", None) == "min" else -math.inf)
+        if isinstance(each, callbacks.EarlyStopping):
+            each.best_score, each.wait_count = worst, 0
+        elif isinstance(each, callbacks.ModelCheckpoint):
+            each.best_k_models = dict.fromkeys(each.best_k_models, worst)

@@ -30,9 +30,17 @@ class Settings:
     def prepare(self, model: nn.Module) -> bool:
         """In place. Returns False if it, or a part of it, is prepared already."""
         if is_prepared(model):
+            self._warn_of_another_config(parts_of(model, "training").config)
             return False
         auto_prepare(model, None, self.target, self.config, self.patterns, inplace=True)
         return True
+
+    def _warn_of_another_config(self, own: Config) -> None:
+        given = self.config or own
+        given = given if isinstance(given, Config) else Config.from_toml(given)
+        if given.to_dict() != own.to_dict():
+            text = "The model is prepared already, with another config, which stays. For this one, "
+            warn(FallbackWarning(f"{text}give the trainer the float model."))
 
     def warn_unless_quantized(self, model: nn.Module, last: int, unit: str) -> None:
         """At the end of a run, whose last step or epoch had this number."""

@@ -66,13 +66,16 @@ class QATCallback(TrainerCallback):
         if state.global_step and (is_new or own_parts(model) is None):
             _restore(model, Path(args.output_dir, f"checkpoint-{state.global_step}"))
         start = self._settings.schedule.start
-        is_due = 0 < state.global_step <= start or not (state.global_step or has_ranges(model))
+        is_due = 0 < state.global_step <= start or not has_ranges(model)
         with randomness.kept():  # so that the run draws the same numbers as a float one
             batches = itertools.islice(given["train_dataloader"], self._calibration_batches)
             self._batches = list(batches) if is_due else []
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
-        if self._batches and state.global_step == self._settings.schedule.start:
+        start = self._settings.schedule.start
+        if state.global_step == start:  # no float checkpoint may stay the best
+            state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        if self._batches and state.global_step >= start:
             calibrate(given["model"], self._batches, _without_labels)
             self._batches = []
         self._settings.schedule.apply(given["model"], state.global_step)

@@ -45,7 +45,10 @@ _holding = threading.RLock()
 
 
 class Switches(State):
-    """Each is 0 or 1. In a mean of states, one is on from a half upwards."""
+    """Each is 0 or 1. In a mean of states, one is on from a half upwards.
+
+    But a mean quantizes if any of its states does, or an EMA would long be scored in float.
+    """
 
     values: Tensor
 
@@ -63,11 +66,10 @@ class Switches(State):
         values = self.own("values")
         if state.is_on_host(values):
             quantizing, observing, _ = values.tolist()
-            return quantizing >= 0.5, observing >= 0.5
+            return quantizing > 0, observing >= 0.5
         if self.held is not None:
             return self.held
-        flags = values >= 0.5
-        return flags[0], flags[1]
+        return values[0] > 0, values[1] >= 0.5
 
     @property
     def is_active(self) -> bool:
@@ -78,7 +80,8 @@ class Switches(State):
 
     def is_on(self, switch: Switch) -> bool:
         """This waits for the device, so no forward calls it there."""
-        return self.values.tolist()[switch] >= 0.5
+        value = self.values.tolist()[switch]
+        return value > 0 if switch is Switch.QUANTIZING else value >= 0.5
 
     def set(self, switch: Switch, is_on: bool) -> None:
         state.write(self.values, switch, [float(is_on)])

@@ -74,3 +74,13 @@ def test_it_calibrates_and_goes_with_stochastic_weight_averaging(fit):
 def test_a_run_that_ends_before_the_schedule_starts_says_so(fit):
     with pytest.warns(fxquant.FallbackWarning, match="ended before step 9"):
         fit(1, QATCallback(fxquant.Schedule(start=9), unit="step"))
+
+
+def test_no_float_epoch_stays_the_best(fit, monkeypatch):
+    monkeypatch.setattr(Task, "validation_step", lambda s, *_: s.log("loss", 1.0 * s.current_epoch))
+    watchers = (
+        callbacks.ModelCheckpoint(monitor="loss"),
+        callbacks.EarlyStopping("loss", patience=2),
+    )
+    assert "epoch=2" in fit(9, QATCallback(fxquant.Schedule(start=2)), *watchers)[1]
+    assert watchers[1].stopped_epoch == 4

@@ -30,7 +30,7 @@ def with_lora(model):
     return peft.get_peft_model(model, config)
 
 
-def trainer(model, folder, **options):
+def trainer(model, folder, callbacks=None, **options):
     is_decoder = hasattr(model, "lm_head")
     data = [{"input_ids": row, "labels": row if is_decoder else int(row[0]) % 2} for row in IDS]
     options = {"max_steps": 4, "save_steps": 2, "learning_rate": 1e-2} | options
@@ -38,7 +38,8 @@ def trainer(model, folder, **options):
     arguments = transformers.TrainingArguments(
         folder, per_device_train_batch_size=4, label_names=["labels"], **quiet, **options
     )
-    callbacks = [QATCallback(fxquant.Schedule(start=1, freeze_ranges=3))]
+    if callbacks is None:
+        callbacks = [QATCallback(fxquant.Schedule(start=1, freeze_ranges=3))]
     return transformers.Trainer(
         model, arguments, train_dataset=data, eval_dataset=data, callbacks=callbacks
     )
@@ -79,6 +80,27 @@ def test_the_best_model_comes_back_with_its_ranges(name, tmp_path):
     run.compute_metrics = lambda _: {"earliness": -run.state.global_step}
     run.train()
     assert run.evaluate()["eval_loss"] == run.state.log_history[0]["eval_loss"]
+
+
+def test_no_float_checkpoint_stays_the_best(tmp_path):
+    options = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+    ours = [QATCallback(fxquant.Schedule(start=3))]
+    run = trainer(model := bert(), tmp_path, ours, metric_for_best_model="earliness", **options)
+    run.compute_metrics = lambda _: {"earliness": -run.state.global_step}
+    run.train()
+    assert run.state.best_model_checkpoint.endswith("checkpoint-4")
+    assert sqnr(logits(model), logits(fxquant.convert(model))) > 60
+
+
+def test_a_float_run_goes_on_as_qat_even_past_the_freeze(tmp_path):
+    trainer(bert(), tmp_path, []).train()
+    trainer(model := bert(), tmp_path, max_steps=5).train(str(tmp_path / "checkpoint-4"))
+    assert sqnr(logits(model), logits(fxquant.convert(model))) > 60
+
+
+def test_a_config_that_comes_too_late_is_not_ignored_in_silence(tmp_path):
+    with pytest.warns(fxquant.FallbackWarning, match="with another config"):
+        trainer(calibrated(bert()), tmp_path, [QATCallback(config=fxquant.Config(weight_bits=4))])
 
 
 @pytest.mark.parametrize("option", ["bf16", "gradient_checkpointing"])

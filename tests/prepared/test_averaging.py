@@ -119,3 +119,13 @@ def test_a_tied_weight_needs_only_one_of_its_keys():
     assert prepared(X).equal(source(X))
     prepared.load_state_dict({"a.weight": torch.randn(16, 16)}, strict=False)
     assert not prepared.fxquant.weights_b.fitted.any()
+
+
+def test_an_ema_quantizes_as_soon_as_its_model_does():
+    prepared, schedule = calibrated(mlp(), X), fxquant.Schedule(start=1)
+    schedule.apply(prepared, 0)
+    average = copy.deepcopy(prepared)
+    schedule.apply(prepared, 1)
+    for own, live in zip(average.buffers(), prepared.buffers(), strict=True):
+        own.lerp_(live, 1e-4)
+    assert sqnr(prepared(X), average(X)) > 60
