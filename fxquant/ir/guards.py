@@ -70,6 +70,7 @@ class Guards(Owned, Stored):
     ) -> None:
         self.answers, self.module = answers, module
         self.is_final = False  # no other graph can be built in place of this one
+        self.has_news = False  # they fit, but on other objects than before, such as a new layer
         self._shared = _Shared(all_reads, late)
         self._verified: _Verified | None = None
         self._last_miss = 0  # the read that differed when they were last made
@@ -174,6 +175,7 @@ class Guards(Owned, Stored):
         if not is_changed and keep:
             probes.types.append((self.module, type(self.module)))
             self._verified = _Verified(self.module, probes.compiled(), _for_compiler(probes))
+            self.has_news = True
 
     def make_final(self) -> None:
         """Take the model as it is now for right: conversion has removed weights and layers."""

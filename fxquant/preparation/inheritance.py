@@ -58,7 +58,9 @@ class Inheritance:
     def hand_to(self, parts: Parts, structure: Structure, sites: Mapping[str, str]) -> None:
         store, changed = parts.store, set[str]()
         store.switches.values.copy_(self.switches.values)
-        for path, index in self.renamed_keys(self.regions).items():
+        # The Python code that called a module by itself may have gone with its parent.
+        stayed = {p: i for p, i in self.regions.items() if self._has_its_parent(p)}
+        for path, index in self.renamed_keys(stayed).items():
             for how in Run if path in parts.regions else ():
                 if self.usage.has_run(index, how):
                     store.usage.note_run(parts.regions[path].index, how)
@@ -70,6 +72,9 @@ class Inheritance:
             if not self._hand_fit(old, new, parts, structure):
                 changed.add(new.name)
         self._hand_ranges(parts, sites, changed)
+
+    def _has_its_parent(self, path: str) -> bool:
+        return not self.paths.get(path) or self.paths[path.rpartition(".")[0]] is not None
 
     def _hand_fit(self, old: Weight, new: Weight, parts: Parts, structure: Structure) -> bool:
         """Returns whether the layer still computes what it did."""

@@ -49,10 +49,17 @@ from fxquant.util.values import Arguments
 _MAX_FAULTS = 16
 
 
+class _Default(str):
+    """Tells a default from the same text given on purpose."""
+
+
+_DEFAULT_TARGET = _Default("onnxruntime")
+
+
 def auto_prepare(
     model: nn.Module,
     example_inputs: Any = None,
-    target: str | os.PathLike[str] | Target = "onnxruntime",
+    target: str | os.PathLike[str] | Target = _DEFAULT_TARGET,
     config: Config | str | os.PathLike[str] | None = None,
     patterns: Iterable[Pattern] = (),
     copy: bool = False,
@@ -63,7 +70,8 @@ def auto_prepare(
 
     Args:
         model: Any float model. It is not changed, unless ``inplace``. A prepared model that has
-            been edited, or a part of a prepared one, will do too, and keeps its ranges.
+            been edited, or a part of a prepared one, will do too. It keeps its ranges, and its
+            target, config and patterns unless others are given.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. With it,
             the result is checked against ``model`` with quantization off.
         target: A built-in name, a TOML file or a ``Target``.
@@ -89,6 +97,12 @@ def auto_prepare(
         raise ConfigError("copy and inplace exclude each other. Give one of them.")
     earlier = _earlier_state(model)
     given, model = model, usable(model if earlier is None else float_copy(model), inplace)
+    patterns_kept: Iterable[Pattern] = ()
+    if earlier is not None and (before := upkeep_of(given)) is not None:
+        context = before.compiler.context
+        target = context.target if target is _DEFAULT_TARGET else target
+        config = config or context.selection.config_for(model, earlier.renamed)
+        patterns_kept = context.library.given
     config = (
         Config.from_toml(config) if isinstance(config, str | os.PathLike) else config or Config()
     )
@@ -96,7 +110,8 @@ def auto_prepare(
         raise ConfigError(
             f"config is a {type(config).__name__}. Give a fxquant.Config or a TOML file."
         )
-    job = Job(model, targets.resolve(target), Selection(config, model), Library(patterns), copy)
+    library = Library(patterns or patterns_kept)
+    job = Job(model, targets.resolve(target), Selection(config, model), library, copy)
     _check_bits(job.selection, job.target)
     python = dict.fromkeys(job.selection.python_paths(), Refusal.of(RefusalCode.KEEP_PYTHON))
     if example_inputs is None:
@@ -105,7 +120,7 @@ def auto_prepare(
         compiler = _build_verified(job, python, Arguments.of(example_inputs))
     regions = compiler.parts.regions.values()
     job.selection.check_names({row.name for r in regions for v in r.variants for row in v.rows})
-    for pattern in job.library.given:
+    for pattern in library.given if patterns else ():
         if pattern.name not in compiler.used_patterns:
             warnings.warn(
                 f"The pattern {pattern.name} ({pattern.source}) matched nothing. "

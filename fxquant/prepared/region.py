@@ -148,6 +148,10 @@ class Region(Attachment, Stored):
             self.step.follow_facade()
             arguments = None if self.refusal else self.signature.bind(args, kwargs)
             variant = None if arguments is None else self._fitting(arguments)
+            if variant is not None and variant.guards.has_news:
+                keeper.follow_changes()
+                variant.guards.has_news = False
+                variant = variant if variant in self.variants and self.builder else None
             if variant is not None and not variant.calls_python:  # its guards have seen all
                 return self._enter(args, kwargs, variant)
             return self._enter_python(keeper, args, kwargs)

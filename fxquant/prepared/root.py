@@ -127,6 +127,13 @@ class Root(root_events(_move_store, _admit), Mixin):  # type: ignore[misc]
             parts.follow_changes()
         return super().state_dict(*args, **kwargs)
 
+    def __deepcopy__(self: Any, memo: dict[int, object]) -> Any:
+        """So that an average has the model's tensors. Not if a layer's copy has led here."""
+        parts = own_parts(self)
+        if parts is not None and memo.keys().isdisjoint(map(id, (parts, *self.modules()))):
+            parts.follow_changes()
+        return super().__deepcopy__(memo)
+
     def train(self: Any, *args: Any, **kwargs: Any) -> Any:
         if is_facade(self):
             return super().train(*args, **kwargs)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from torch import nn
 
@@ -57,6 +57,29 @@ class Selection(Stored):
 
     def python_paths(self) -> set[str]:
         return {path for selector in self.config.keep_python for path in self.matched[selector]}
+
+    def config_for(self, model: nn.Module, renamed: Callable[[str], str | None]) -> Config:
+        """The config that selects the same in ``model``, where our layers have other paths."""
+        there = Selection(self.config, model)
+        home = next((path for path in self.types if renamed(path) == ""), "")
+
+        def moved(selector: Selector, covers_inner: bool = True) -> list[Selector]:
+            found = self.matched[selector]
+            if not found:  # it names ops
+                new = renamed(selector) if isinstance(selector, str) else None
+                return [new or selector] if new or str(selector).startswith("*") else []
+            if covers_inner and any(f"{home}.".startswith(f"{p}.".lstrip(".")) for p in found):
+                return [""]
+            paths = {new for path in found if (new := renamed(path)) is not None}
+            return [selector] if paths and paths == there.matched[selector] else [*sorted(paths)]
+
+        config = self.config
+        return dataclasses.replace(
+            config,
+            overrides={new: value for old, value in config.overrides.items() for new in moved(old)},
+            keep_float=[new for old in config.keep_float for new in moved(old)],
+            keep_python=[new for old in config.keep_python for new in moved(old, False)],
+        )
 
     def check_names(self, op_names: Collection[str]) -> None:
         for selector, modules in self.matched.items():

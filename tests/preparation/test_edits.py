@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval, fuse_conv_bn_weights, prune
 
 import fxquant
+from fxquant.prepared.parts import parts_of
 
 X = torch.randn(64, 16, generator=torch.Generator().manual_seed(0))
 LEARNED, NARROW = fxquant.Config(learn_ranges=True), fxquant.Config(weight_bits=4)
@@ -264,3 +265,63 @@ def test_learned_ranges_compile_to_one_graph():
     prepared = calibrated(mlp(), X, config=LEARNED).train()
     torch.compile(prepared, fullgraph=True, backend="eager")(X).square().sum().backward()
     assert prepared.fxquant.quantize_0_input.log_gain.grad.any()
+
+
+@pytest.mark.parametrize("was_called", [False, True])
+def test_a_layer_of_the_same_shape_gets_its_own_ranges_at_the_next_call(was_called):
+    prepared = calibrated(mlp(), X)
+    for _ in range(2 * was_called):
+        prepared.train()(X)
+    prepared[2] = nn.Linear(32, 32)
+    prepared[2].weight.data *= 500
+    prepared.train()(X)
+    trained = prepared.eval()(X)
+    assert sqnr(trained, fxquant.convert(prepared)(X)) > 60
+
+
+def test_an_average_that_is_made_right_after_an_edit_has_the_models_tensors():
+    (prepared := calibrated(mlp(), X)).insert(2, nn.Linear(32, 32))
+    average = torch.optim.swa_utils.AveragedModel(prepared)
+    prepared.train()(X)
+    average.update_parameters(prepared)
+    assert average.eval()(X).equal(prepared.eval()(X))
+
+
+def test_a_layer_that_has_left_its_python_wrapper_converts():
+    class Wrapper(nn.Module):
+        def __init__(self, layer):
+            super().__init__()
+            self.layer = layer
+
+        def forward(self, x):
+            return self.layer(x if x.abs().sum() > 0 else -x)
+
+    prepared = fxquant.auto_prepare(mlp())
+    prepared[2] = Wrapper(prepared[2])
+    fxquant.calibrate(prepared, [X])
+    prepared[2] = prepared[2].layer
+    fxquant.calibrate(prepared, [X])
+    assert sqnr(prepared(X), fxquant.convert(prepared)(X)) > 60
+
+
+@pytest.mark.parametrize(
+    ("kept", "floats"), [(["0", "1.2"], ["2"]), (["*.4"], ["4"]), (["1"], ["0", "2", "4"])]
+)
+def test_a_part_that_is_prepared_again_keeps_its_target_and_config(kept, floats):
+    config = fxquant.Config(weight_bits=4, keep_float=kept)
+    whole = fxquant.auto_prepare(nn.Sequential(nn.Linear(16, 16), mlp()), None, "reference", config)
+    parts = parts_of(part := fxquant.auto_prepare(whole[1]), "test")
+    assert (parts.target.name, parts.config.weight_bits) == ("reference", 4)
+    rows = [row for row in fxquant.inspect(part).ops if row.op == "linear"]
+    assert [row.name for row in rows if row.status == "float"] == floats
+    parts = parts_of(fxquant.auto_prepare(whole[1], None, "onnxruntime", fxquant.Config()), "test")
+    assert (parts.target.name, parts.config) == ("onnxruntime", fxquant.Config())
+
+
+def test_a_hooks_handle_in_a_converted_model_removes_that_models_hook():
+    model = nn.Sequential(nn.Linear(16, 4), nn.Identity())
+    model[1].handles = [model[1].register_forward_hook(lambda _, x, y: 0 * y)]
+    converted = fxquant.convert(prepared := calibrated(model, X))
+    converted[1].handles[0].remove()
+    with pytest.warns(fxquant.FallbackWarning, match="hooks"):
+        assert converted(X).any() and not prepared(X).any()

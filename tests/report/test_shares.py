@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Net, Small, calibrated, images, rows
+from support.checks import Net, Small, calibrated, images
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
