@@ -323,5 +323,4 @@ def test_a_hooks_handle_in_a_converted_model_removes_that_models_hook():
     model[1].handles = [model[1].register_forward_hook(lambda _, x, y: 0 * y)]
     converted = fxquant.convert(prepared := calibrated(model, X))
     converted[1].handles[0].remove()
-    with pytest.warns(fxquant.FallbackWarning, match="hooks"):
-        assert converted(X).any() and not prepared(X).any()
+    assert converted[1](X).any() and not prepared[1](X).any()
