@@ -287,21 +287,15 @@ def test_an_average_that_is_made_right_after_an_edit_has_the_models_tensors():
     assert average.eval()(X).equal(prepared.eval()(X))
 
 
-def test_a_layer_that_has_left_its_python_wrapper_converts():
-    class Wrapper(nn.Module):
-        def __init__(self, layer):
-            super().__init__()
-            self.layer = layer
+def test_a_convolution_that_has_absorbed_its_adapter_converts():
+    import peft
 
-        def forward(self, x):
-            return self.layer(x if x.abs().sum() > 0 else -x)
-
-    prepared = fxquant.auto_prepare(mlp())
-    prepared[2] = Wrapper(prepared[2])
-    fxquant.calibrate(prepared, [X])
-    prepared[2] = prepared[2].layer
-    fxquant.calibrate(prepared, [X])
-    assert sqnr(prepared(X), fxquant.convert(prepared)(X)) > 60
+    layers = nn.Conv2d(3, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 2, 1)
+    prepared = calibrated(nn.Sequential(*layers), x := images(16))
+    adapted = peft.get_peft_model(prepared, peft.LoraConfig(r=2, target_modules=["2"]))
+    adapted.train()(x)
+    fxquant.calibrate(merged := adapted.merge_and_unload().eval(), [x], only_missing=True)
+    assert sqnr(merged(x), fxquant.convert(merged)(x)) > 60
 
 
 @pytest.mark.parametrize(
