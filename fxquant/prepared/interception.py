@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fxquant.errors import FallbackWarning
 from fxquant.ir.op import WEIGHTED
 from fxquant.ir.value_type import ValueType
 from fxquant.layers.integer import IntegerLayer
@@ -183,10 +185,17 @@ class _Interceptor(TorchFunctionMode):
             layer = store.direct_layer(weight.name)
         elif store.usage.note_layout(weight.index, layout) == layout:
             layer = self._layer(weight, layout)
-        if layer is None or layer.layout != layout:
-            return None
         is_integer = layout.kind in self.integer_kinds
         before = store.quantizer(f"{weight.name}.input{part or ''}") if is_integer else None
+        if layer is None and before is not None and store.is_converted:
+            warnings.warn(
+                f"{weight.name} runs with float activations: it was not calibrated for this kind "
+                "of call. Include such calls in calibration, and convert again.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+        if layer is None or layer.layout != layout:
+            return None
         x = call.input if before is None else before(call.input)
         operands = (x, call.bias) if store.is_converted else (x, tensor, call.bias)
         y = layer(*operands, input_quantizer=before, outputs=outputs, **call.options)

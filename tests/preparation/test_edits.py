@@ -318,3 +318,17 @@ def test_a_hooks_handle_in_a_converted_model_removes_that_models_hook():
     converted = fxquant.convert(prepared := calibrated(model, X))
     converted[1].handles[0].remove()
     assert converted[1](X).any() and not prepared[1](X).any()
+
+
+def test_a_direct_use_of_a_weight_that_no_run_has_shown_is_not_float_in_silence():
+    class Either(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(16, 4)
+
+        def forward(self, x):
+            return self.layer(x) if x.sum() > 0 else F.linear(x, self.layer.weight)
+
+    converted = fxquant.convert(calibrated(Either(), X.abs()))
+    with pytest.warns(fxquant.FallbackWarning, match="layer runs with float activations"):
+        converted(-X.abs())
