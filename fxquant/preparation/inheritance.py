@@ -54,7 +54,7 @@ class Inheritance:
             new: value for key, value in table.items() if (new := self.renamed(key)) is not None
         }
 
-    @torch.no_grad()
+    @torch.inference_mode()  # in which a model may have been unpickled
     def hand_to(self, parts: Parts, structure: Structure, sites: Mapping[str, str]) -> None:
         store, changed = parts.store, set[str]()
         store.switches.values.copy_(self.switches.values)

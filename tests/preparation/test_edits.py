@@ -332,3 +332,15 @@ def test_a_direct_use_of_a_weight_that_no_run_has_shown_is_not_float_in_silence(
     converted = fxquant.convert(calibrated(Either(), X.abs()))
     with pytest.warns(fxquant.FallbackWarning, match="layer runs with float activations"):
         converted(-X.abs())
+
+
+@torch.inference_mode()
+def test_a_model_that_was_unpickled_in_inference_mode_can_be_edited():
+    with torch.inference_mode(False):
+        torch.save(
+            calibrated(nn.Sequential(Block(), Block()).eval(), x := images()), file := io.BytesIO()
+        )
+    prepared = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    before = prepared(x)
+    merge_in_place(prepared[0])
+    assert sqnr(before, prepared(x)) > 45
