@@ -25,6 +25,7 @@ from fxquant.plan.data import ExampleOutput
 from fxquant.plan.records import Decisions
 from fxquant.preparation.prepare import Job, usable
 from fxquant.preparation.pretrained import load_state
+from fxquant.preparation.recipes import KindOfCall, build_calls
 from fxquant.preparation.upkeep import keep_up
 from fxquant.prepared import header, state_v1
 from fxquant.prepared.checkpoints import Mismatch
@@ -34,6 +35,7 @@ from fxquant.spec.selection import Selection
 from fxquant.spec.targets import Target
 from fxquant.util import warning_filters
 from fxquant.util.copying import structural_copy
+from fxquant.util.modes import set_mode
 
 
 def load(
@@ -94,6 +96,8 @@ def rebuilt(
         keep_up(job.assemble(model, recipe.example_outputs, {}, None, NameBook(), recipe.decisions))
         load_state(model, recipe.state)
         if converted_state is not None:
+            set_mode(model, False)
+            build_calls(parts_of(model, "load"), recipe.calls)
             with warning_filters.ignored(FallbackWarning):  # it warned when it was converted
                 model = convert(model)
             _untie_codes(model)
@@ -112,6 +116,7 @@ class _Recipe:
     example_outputs: dict[str, ExampleOutput]
     decisions: Decisions
     state: dict[str, Tensor]
+    calls: list[KindOfCall]
 
     @classmethod
     def of(cls, data: dict[str, Any]) -> "_Recipe":
@@ -124,7 +129,11 @@ class _Recipe:
         elif (decisions := header.unpack(state["header"]).decisions) is None:
             raise ValueError("it holds no decisions")
         assert decisions is not None
-        return cls(Target(**data["target"]), Config(**data["config"]), outputs, decisions, state)
+        calls = [
+            (str(p), dict(flags), dict(answers)) for p, flags, answers in data.get("calls", ())
+        ]
+        target, config = Target(**data["target"]), Config(**data["config"])
+        return cls(target, config, outputs, decisions, state, calls)
 
 
 def _damaged(path: object, error: Exception) -> CheckpointError:

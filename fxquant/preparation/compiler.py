@@ -144,7 +144,7 @@ class Compiler(Owned, Stored):
             if not pending:
                 break
             fixed = pending.pop(0)
-            variant, graph = self._build_unusual(
+            variant, graph = self.build_unusual(
                 region,
                 twin,
                 lambda q, fixed=fixed: fixed.get(q, region.signature.usual_answer(q)),  # type: ignore[misc]
@@ -153,7 +153,7 @@ class Compiler(Owned, Stored):
             called += [] if graph is None else _called_modules(graph, region.path)
         return called
 
-    def _build_unusual(
+    def build_unusual(
         self, region: Region, twin: nn.Module, ask: Ask, options: Options = ()
     ) -> tuple[Variant, fx.Graph | None]:
         """What fails only here must not cost the usual call its graph."""
@@ -228,7 +228,7 @@ class Compiler(Owned, Stored):
         del region.variants[_MAX_VARIANTS // 2 : -_MAX_VARIANTS // 2]
         with torch.inference_mode(False):
             variant, _ = run_unintercepted(
-                self._build_unusual,
+                self.build_unusual,
                 region,
                 region.module,
                 lambda q: q.answer(arguments[q.parameter]),

@@ -141,3 +141,18 @@ def test_no_damage_to_the_archives_index_changes_a_tensor(tmp_path):
         with contextlib.suppress(fxquant.CheckpointError):
             got = tensors_in(pt_file.read(io.BytesIO(damaged)))
             assert len(got) == len(wanted) and all(map(torch.equal, got, wanted))
+
+
+def test_a_graph_that_was_built_for_a_call_is_there_after_loading(tmp_path):
+    class Flagged(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+        def forward(self, x, **kwargs):
+            return self.second(self.first(x).relu() + x)
+
+    call = {"x": torch.randn(32, 8), "verbose": False}
+    fxquant.calibrate(prepared := fxquant.auto_prepare(Flagged()), [call], lambda m, b: m(**b))
+    fxquant.export(converted := fxquant.convert(prepared), tmp_path / "model.pt", call)
+    assert fxquant.load(tmp_path / "model.pt", Flagged())(**call).equal(converted(**call))
