@@ -13,7 +13,7 @@ from fxquant.integrations.ultralytics import export, qat_trainer
 CONFIG = """
 nc: 2
 backbone: [[-1, 1, Conv, [8, 3, 2]], [-1, 1, Conv, [16, 3, 4]], [-1, 1, C2f, [16, True]]]
-head: [[[2], 1, Detect, [nc]]]
+head: [[-1, 1, Conv, [16, 3, 2]], [[2, 3], 1, Detect, [nc]]]
 """
 X = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0))
 
