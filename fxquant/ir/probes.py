@@ -15,6 +15,7 @@ from fxquant.ir.fingerprints import ABSENT
 
 # What a changed entry raises: it is gone, a cell was emptied, or a thread resized a dict.
 _CHANGED = (KeyError, AttributeError, ValueError, RuntimeError)
+_GLOBALS = {"type": type, "ABSENT": ABSENT, "CHANGED": _CHANGED}
 _NAMED_SLOTS = ("__dict__", "__code__", "__globals__", "cell_contents")
 
 
@@ -30,17 +31,19 @@ class Probes:
     def compiled(self) -> Callable[[], bool]:
         """One function without loops, which is three times as fast as any loop over the probes.
 
-        Its source holds only names of ours. The values are its globals.
+        Its source holds only names of ours. The values are its defaults, not its globals: a
+        forward leaves the caches cold, and a call fetches all the defaults in one sweep.
         """
         names: dict[int, str] = {}
-        scope: dict[str, Any] = {"type": type, "ABSENT": ABSENT, "CHANGED": _CHANGED}
+        defaults: dict[str, Any] = {}
 
         def name_of(value: object) -> str:
-            scope[name := names.setdefault(id(value), f"v{len(names)}")] = value
+            defaults[name := names.setdefault(id(value), f"v{len(names)}")] = value
             return name
 
         tests = [test.format(*map(name_of, values)) for test, *values in self._tests()]
-        return FunctionType(_compiled(" and ".join(tests) or "True").replace(), scope)
+        code = _compiled(", ".join(defaults), " and ".join(tests) or "True").replace()
+        return FunctionType(code, _GLOBALS, argdefs=tuple(defaults.values()))
 
     def _tests(self) -> Iterator[tuple[Any, ...]]:
         for table, key, value in self.entries.values():
@@ -72,7 +75,7 @@ def _has_same_items(collection: Any, items: tuple[Any, ...]) -> bool:
 
 
 @functools.lru_cache(maxsize=16)
-def _compiled(test: str) -> CodeType:
-    source = f"def unchanged():\n try: return {test}\n except CHANGED: return False"
+def _compiled(parameters: str, test: str) -> CodeType:
+    source = f"def unchanged({parameters}):\n try: return {test}\n except CHANGED: return False"
     constants = compile(source, "<fxquant guard>", "exec").co_consts
     return next(each for each in constants if isinstance(each, CodeType))
