@@ -2,15 +2,17 @@
 
 import contextlib
 import glob
+import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from fxquant.analysis.blame import culprits
 from fxquant.analysis.fidelity import Fidelity
 from fxquant.analysis.passthrough import PassthroughWatch, has_passthrough_rules
 from fxquant.analysis.sites import Census, Site
-from fxquant.analysis.trials import Call, Incomparable, Trials
+from fxquant.analysis.trials import Call, Incomparable, Trials, row_norms
 from fxquant.errors import AccuracyWarning, warn
 from fxquant.prepared.parts import parts_of
 from fxquant.util.values import Arguments
@@ -19,6 +21,21 @@ _FAR_SHARE = 0.05
 _LOW_BITS = 6
 _FEWEST_STEPS = 8  # of 256
 _RECALIBRATE = "fxquant.calibrate(prepared, loader) on inputs preprocessed as in deployment"
+
+
+class Excerpt(NamedTuple):
+    """Two typical rows of a batch, for a model that is slow enough for each row to count."""
+
+    call: Call
+    norms: list[Tensor]  # the `row_norms` that they had within their batch
+
+    def stands_for_batch(self, outputs: list[Tensor]) -> bool:
+        """Not if rows affect each other, or the model keeps state or draws numbers."""
+        alone = row_norms(outputs)
+        return len(alone) == len(self.norms) and all(
+            a.shape == b.shape and a.allclose(b, rtol=1e-3, atol=0)
+            for a, b in zip(alone, self.norms, strict=True)
+        )
 
 
 def warn_if_ruined(converted: nn.Module, example: Arguments) -> None:
@@ -30,8 +47,7 @@ def warn_if_ruined(converted: nn.Module, example: Arguments) -> None:
     root = parts_of(converted, "export").root
     check_passthrough_rules(root, [example.feed])
     with _saying_if_incomparable("on the example"):
-        trials = Trials(root, [example.feed])
-        fidelity = trials.fidelity(watch=(census := Census(trials.store, trials.guesses_weights)))
+        fidelity, census = _with_census(trials := Trials(root, [example.feed]))
         far = [site for site in census.sites.values() if site.far_share > _FAR_SHARE]
         if far:
             warn(AccuracyWarning(_outside(far, fidelity)))
@@ -39,7 +55,7 @@ def warn_if_ruined(converted: nn.Module, example: Arguments) -> None:
             where = "the example"
             if trials.guesses_weights:
                 where += ", going by the size of the weights' steps"
-            _warn_of_ruin(where, fidelity, census, (trials, fidelity), leniency)
+            _warn_of_ruin(where, fidelity, census, _repeatable(trials, fidelity), leniency)
 
 
 def _leniency(census: Census) -> float:
@@ -49,22 +65,56 @@ def _leniency(census: Census) -> float:
 
 
 def warn_if_ruined_by_calibration(
-    root: nn.Module, glance: Sequence[Call], whole: Sequence[Call]
+    root: nn.Module,
+    glance: Sequence[Call],
+    whole: Sequence[Call],
+    excerpt: Excerpt | None,
+    budget: float,
 ) -> None:
-    """``glance`` is a few rows of the data. Only if they look ruined is ``whole`` run."""
-    with _saying_if_incomparable("on the calibration data"):
+    """``glance`` is a few rows of the data, or none if the excerpt is all that can be afforded.
+
+    ``whole`` is run only if those look ruined and leave a doubt. ``budget`` counts trials.
+    """
+    where = "the calibration data"
+    with _saying_if_incomparable(f"on {where}"):
         quick = None
         # Rows that were cut out of a batch may be no valid input.
         with contextlib.suppress(Incomparable):
-            if not (
-                first := (trials := Trials(root, glance, shares_copy=True)).fidelity()
-            ).is_ruined():
-                return
-            quick = trials, first
-        trials = Trials(root, whole)
-        fidelity = trials.fidelity(watch=(census := Census(trials.store, trials.guesses_weights)))
+            if glance:
+                trials = Trials(root, glance, shares_copy=True)
+                if not (first := trials.fidelity()).is_ruined():
+                    return
+                quick = trials, first
+            if excerpt is not None:
+                trials = Trials(root, [excerpt.call], shares_copy=True)
+                fidelity, census = _with_census(trials)
+                if not (quick or fidelity.is_ruined()):
+                    return
+                shown = quick[1] if quick else fidelity
+                quick = (trials, fidelity) if fidelity.is_ruined() else quick
+                is_sure = fidelity.is_plainly_ruined and shown.is_plainly_ruined
+                if is_sure and excerpt.stands_for_batch(trials.reference[0]):
+                    _warn_of_ruin(where, shown, census, (trials, fidelity), 0, budget)
+                    return
+        fidelity, census = _with_census(trials := Trials(root, whole))
         if fidelity.is_ruined():
-            _warn_of_ruin("the calibration data", fidelity, census, quick or (trials, fidelity), 0)
+            quick = _repeatable(*quick or (trials, fidelity))
+            _warn_of_ruin(where, fidelity, census, quick, 0, budget)
+
+
+def _with_census(trials: Trials) -> tuple[Fidelity, Census]:
+    census = Census(trials.store, trials.guesses_weights)
+    return trials.fidelity(watch=census), census
+
+
+def _repeatable(trials: Trials, fidelity: Fidelity) -> tuple[Trials, Fidelity]:
+    """These trials; or, for a model that keeps state, ones that each start from a new copy."""
+    if trials.repeats_itself():
+        return trials, fidelity
+    trials = Trials(trials.root, trials.calls)
+    if not trials.repeats_itself():
+        raise Incomparable("it gives other outputs each time, even without rounding")
+    return trials, trials.fidelity()
 
 
 def check_passthrough_rules(root: nn.Module, calls: Sequence[Call]) -> None:
@@ -104,22 +154,22 @@ def _outside(far: list[Site], fidelity: Fidelity) -> str:
 
 
 def _warn_of_ruin(
-    where: str, fidelity: Fidelity, census: Census, quick: tuple[Trials, Fidelity], leniency: float
+    where: str,
+    fidelity: Fidelity,
+    census: Census,
+    quick: tuple[Trials, Fidelity],
+    leniency: float,
+    budget: float = math.inf,
 ) -> None:
     """``quick`` is the least data that has shown it, on which the culprits are sought."""
     trials, on_quick = quick
-    if not trials.repeats_itself():
-        trials = Trials(trials.root, trials.calls)
-        if not trials.repeats_itself():
-            raise Incomparable("it gives other outputs each time, even without rounding")
-        on_quick = trials.fidelity()
-    blamed = culprits(trials, list(census.sites.values()), on_quick, leniency)
+    blamed = culprits(trials, list(census.sites.values()), on_quick, leniency, budget)
     outcome = "makes the outputs a constant" if fidelity.is_constant else "ruins the outputs"
     text = [f"On {where}, quantization {outcome}: their SQNR is {fidelity}."]
     sites = [site for site, _ in blamed]
     each = ", ".join(f"{site.what} ({alone.decibels:.1f} dB alone)" for site, alone in blamed)
     if is_spread := not any(alone.is_ruined(leniency) for _, alone in blamed):
-        text.append(f"The noise comes from many layers{f', much from {each}' if each else ''}.")
+        text.append(f"The noise comes from many layers{f', such as {each}' if each else ''}.")
     else:
         text.append(f"To blame: {each}.")
     text += _remedies(sites, census)

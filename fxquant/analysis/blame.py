@@ -3,8 +3,9 @@
 The noise at a quantizer itself would not tell: a logarithm further on can make 40 dB into 0.
 """
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fxquant.analysis.fidelity import Fidelity
 from fxquant.analysis.sites import Site
@@ -15,43 +16,47 @@ Blame = tuple[Site, Fidelity]  # with what that site alone leaves of the outputs
 
 
 def culprits(
-    trials: Trials, sites: Sequence[Site], whole: Fidelity, leniency: float
+    trials: Trials, sites: Sequence[Site], whole: Fidelity, leniency: float, budget: float
 ) -> list[Blame]:
-    """The most harmful site. If it ruins the outputs alone, also others that do."""
+    """The most harmful site. If it ruins the outputs alone, also others that do.
+
+    The others are sought only while that keeps the number of trials within ``budget``.
+    """
+    trial = functools.cache(trials.fidelity)
+
+    def only(some: list[Site]) -> Fidelity:
+        return trial(frozenset(site.attribute for site in some))
+
     found: list[Blame] = []
     rest = list(sites)
     while rest and len(found) < _MOST_CULPRITS:
-        site = _most_harmful(trials, rest, whole)
-        alone = _only(trials, [site])
+        site = _most_harmful(only, rest, whole)
+        alone = only([site])
         if alone.is_ruined(leniency) or not found:
             found.append((site, alone))
         # The remedy for a site puts its layers in float, and their other sites with them.
         mended = {layer for each, _ in found for layer in each.layers}
         rest = [each for each in rest if not mended.issuperset(each.layers)]
-        if not (
-            alone.is_ruined(leniency)
-            and rest
-            and (whole := _only(trials, rest)).is_ruined(leniency)
-        ):
+        can_afford = trial.cache_info().misses + len(rest).bit_length() + 2 <= budget
+        may_have_more = rest and can_afford and alone.is_ruined(leniency)
+        if not (may_have_more and (whole := only(rest)).is_ruined(leniency)):
             break
     return found
 
 
-def _most_harmful(trials: Trials, sites: list[Site], whole: Fidelity) -> Site:
+def _most_harmful(
+    only: Callable[[list[Site]], Fidelity], sites: list[Site], whole: Fidelity
+) -> Site:
     """Bisects. Noises add up, so a run of one half also tells of the other."""
     noise = _noise(whole)
     while len(sites) > 1:
         middle = len(sites) // 2
-        first = _only(trials, sites[:middle])
+        first = only(sites[:middle])
         if first.is_constant or _noise(first) >= noise / 2:
             sites, noise = sites[:middle], _noise(first)
         else:
             sites, noise = sites[middle:], noise - _noise(first)
     return sites[0]
-
-
-def _only(trials: Trials, sites: list[Site]) -> Fidelity:
-    return trials.fidelity({site.attribute for site in sites})
 
 
 def _noise(fidelity: Fidelity) -> float:

@@ -31,6 +31,11 @@ class Fidelity:
         return self.is_constant or self.margin < -leniency
 
     @property
+    def is_plainly_ruined(self) -> bool:
+        """By the SQNR alone. The other signs need more samples than two to be trusted."""
+        return self.decibels < _RUINED_DB
+
+    @property
     def rank(self) -> tuple[bool, float]:
         """The worst sorts first."""
         return not self.is_constant, self.margin

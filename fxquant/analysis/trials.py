@@ -28,6 +28,7 @@ Call = Callable[[nn.Module], Any]  # calls the model on some inputs, and can do 
 # Sees a call of one of the store's modules: its attribute, itself, the arguments and the result.
 Watch = Callable[[str, Any, tuple[Any, ...], dict[str, Any], Any], None]
 _FEWEST_VALUES, _REPEATS_MARGIN = 3, 6.0
+_NORM_VALUES = 4096  # of a row; a language model's logits are far more
 _ROUNDERS = (Quantizer, FixedQuantizer, WeightQuantizer)
 
 
@@ -117,6 +118,16 @@ def _floats_in(result: object) -> list[Tensor]:
     """A lone number, such as a loss, says too little."""
     tensors = tensors_in(result)
     return [t.clone() for t in tensors if t.dim() and (t.is_floating_point() or t.is_complex())]
+
+
+def row_norms(result: object) -> list[Tensor]:
+    """For each float output, the norm of each of its rows, without masks of minus infinity."""
+    dense = (t for t in tensors_in(result) if t.layout is torch.strided and not t.is_nested)
+    rows = (t.reshape(len(t), -1) for t in dense if t.dim() and t.numel() and t.is_floating_point())
+    return [
+        t[:, :: 1 + t.shape[1] // _NORM_VALUES].float().nan_to_num(0, 0, 0).norm(dim=1)
+        for t in rows
+    ]
 
 
 @contextlib.contextmanager

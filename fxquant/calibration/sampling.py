@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,18 +11,20 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.analysis import accuracy, batches
-from fxquant.analysis.trials import Call
+from fxquant.analysis.trials import Call, row_norms
 from fxquant.errors import AccuracyWarning, first_line, warn
 from fxquant.util.values import Arguments, tensors_in
 
-_MOST_KEPT, _MOST_ROWS = 8, 32
+_MOST_KEPT, _FEWEST_ROWS, _MOST_ROWS = 8, 4, 32
 _SHARE = 24  # one row in so many is run again, twice
+_ROWS_PER_TRIAL = 10  # of the data, to pay for one trial in the search for culprits
 _FREE_VALUES = 1 << 15  # on fewer activations than this, a forward takes no less time
 
 
 class _Kept(NamedTuple):
     inputs: Any
     is_batch: bool  # as the loader gave it; otherwise the root's `Arguments`
+    norms: list[Tensor]  # the `row_norms` of its outputs in float
 
 
 class Sample:
@@ -37,20 +40,30 @@ class Sample:
     def watching(self, batch: Any) -> Iterator[None]:
         """Around the call on one batch."""
         is_due, calls = self.batches % self.stride == 0, list[Arguments]()
+        norms, known = list[Tensor](), len(self.kept)
 
         def see(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if not calls:
-                calls.append(Arguments(args, kwargs))
+            calls.append(Arguments(args, kwargs))
+            if len(calls) == 1:
                 self.rows += _row_count(calls[0]) or 1
                 if is_due:
-                    self._keep(_Kept(calls[0], is_batch=False))
+                    self._keep(_Kept(calls[0], is_batch=False, norms=[]))
 
-        with self.root.register_forward_pre_hook(see, prepend=True, with_kwargs=True):
+        def see_result(_: nn.Module, args: tuple[Any, ...], result: object) -> None:
+            if is_due and len(calls) == 1:
+                norms[:] = row_norms(result)
+
+        with (
+            self.root.register_forward_pre_hook(see, prepend=True, with_kwargs=True),
+            self.root.register_forward_hook(see_result),
+        ):
             yield
+        for kept in self.kept[known:]:
+            kept.norms.extend(norms)
         if not calls:  # it went past the root, as to model.encode()
             self.rows += _row_count(batch) or 1
             if is_due:
-                self._keep(_Kept(batch, is_batch=True))
+                self._keep(_Kept(batch, is_batch=True, norms=[]))
         self.batches += 1
         if len(self.kept) > _MOST_KEPT:
             self.kept, self.stride = self.kept[::2], 2 * self.stride
@@ -70,7 +83,7 @@ class Sample:
         if not self.kept:
             accuracy.warn_unchecked("on the calibration data", self.failure)
             return
-        if values_seen and self.stride == 1 and all(map(_is_blank, self.kept)):
+        if values_seen and self.stride == 1 and all(_is_blank(k.inputs) for k in self.kept):
             warn(
                 AccuracyWarning(
                     "The calibration data is all zeros, so the ranges suit no real input. Run "
@@ -85,10 +98,27 @@ class Sample:
         whole = glance = self._calls(typical[: max(1, wanted // count)])
         if count > max(wanted, 2):
             rows = torch.linspace(0, count - 1, 2 * max(wanted, 2) + 1)[1::2].round().long()
-            glance = self._calls([_copied(typical[0], lambda t: t[rows.to(t.device)])])
+            glance = [self._call_on_rows(typical[0], rows)]
         elif count == 1:
             whole = self._calls(typical)
-        accuracy.warn_if_ruined_by_calibration(self.root, glance, whole)
+        is_slow = bool(values_seen) and free < _FEWEST_ROWS
+        excerpt = self._excerpt(typical[0], count) if is_slow else None
+        if excerpt is not None and wanted < _FEWEST_ROWS:
+            glance = []
+        budget = self.rows / _ROWS_PER_TRIAL if is_slow else math.inf
+        accuracy.warn_if_ruined_by_calibration(self.root, glance, whole, excerpt, budget)
+
+    def _excerpt(self, kept: _Kept, count: int) -> accuracy.Excerpt | None:
+        """The two rows whose outputs are nearest to the median size: a blank one looks ruined."""
+        if count <= 2 or {len(norms) for norms in kept.norms} != {count}:
+            return None
+        ranks = torch.stack([norms.cpu() for norms in kept.norms]).argsort().argsort()
+        rows = (ranks - (count - 1) / 2).abs().amax(0).argsort(stable=True)[:2]
+        return accuracy.Excerpt(self._call_on_rows(kept, rows), [n[rows] for n in kept.norms])
+
+    def _call_on_rows(self, kept: _Kept, rows: Tensor) -> Call:
+        inputs = _copied(kept.inputs, lambda t: t[rows.to(t.device)])
+        return functools.partial(self._call, kept._replace(inputs=inputs))
 
     def _calls(self, kept: list[_Kept]) -> list[Call]:
         return [functools.partial(self._call, inputs) for inputs in kept]
@@ -124,8 +154,8 @@ def _holds_list_of_images(inputs: Any) -> bool:
 def _typical_first(kept: list[_Kept]) -> list[_Kept]:
     """By nearness to the median size of their values. A freak batch sets ranges that suit it."""
 
-    def size(inputs: Any) -> float:
-        floats = [t for t in tensors_in(inputs) if t.is_floating_point() and t.numel()]
+    def size(each: _Kept) -> float:
+        floats = [t for t in tensors_in(each.inputs) if t.is_floating_point() and t.numel()]
         return floats[0].abs().float().sum().item() / floats[0].numel() if floats else 0.0
 
     ranked = list(enumerate(sorted(kept, key=size)))

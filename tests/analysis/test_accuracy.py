@@ -263,3 +263,41 @@ def test_huge_outputs_are_not_taken_for_masks():
     assert worst_fidelity([[X * 1e25]], [[X.flip(0) * 1e25]]).is_ruined()
     masked = X.masked_fill(X > 1, -1e30)
     assert worst_fidelity([[masked]], [[masked.where(X > 1, -X)]]).is_ruined()
+
+
+WIDE = torch.randn(64, 512, 16, generator=torch.Generator().manual_seed(0))  # each row counts
+
+
+def test_a_plain_ruin_of_a_slow_model_is_blamed_on_two_rows():
+    model, sizes = ruinous(), []
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0])))
+    text = told(calibrated, model, WIDE.split(8))
+    assert "To blame: the weights of '2'" in text
+    assert set(sizes[8:]) == {2} and sum(sizes[8:]) <= len(WIDE) / 4
+
+
+def test_rows_that_affect_each_other_are_not_judged_alone():
+    """Two rows have other sums than eight, far outside the ranges."""
+    model = Net(lambda m, x: m.fc(x.abs() / x.abs().sum(0) ** 2), fc=nn.Linear(16, 16, False))
+    data = (WIDE.abs() + 4).split(8)
+    prepared = calibrated(model, data)
+    assert sqnr(model(data[0][:2]), prepared(data[0][:2])) < 3
+
+
+def test_faint_rows_do_not_speak_for_their_batch():
+    data = WIDE.clone().view(8, 8, 512, 16)
+    data[:, [0, 2, 6]] *= 1e-3
+    model = nn.Sequential(*(nn.Linear(16, 16, bias=False) for _ in range(3)))
+    prepared = calibrated(model, list(data))
+    assert sqnr(model(data[0, [2, 6]]), prepared(data[0, [2, 6]])) < 3
+
+
+@pytest.mark.parametrize(("repeats", "named"), [(1, 1), (4, 2)])
+def test_more_data_pays_for_finding_more_culprits(repeats, named):
+    model = ruinous()
+    model[3].weight.data[0] = model[3].bias.data[0] = 0
+    model[4].weight.data[:, 0] = 400
+    model[0].weight.data[0] = model[0].bias.data[0] = 0
+    model[1].weight.data[1:, 0] = 400
+    text = told(calibrated, model, WIDE.split(8) * repeats)
+    assert min(text.count("dB alone"), 2) == named
