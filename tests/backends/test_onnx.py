@@ -159,3 +159,12 @@ def test_a_squeeze_of_a_longer_axis_does_nothing(tmp_path):
     converted = fxquant.convert(calibrated(model, x := images()))
     fxquant.export(converted, tmp_path / "m.onnx", x)
     assert sqnr(converted(x), run_onnx(tmp_path / "m.onnx", x)) > 40
+
+
+def test_a_number_may_be_read_from_a_constant_tensor(tmp_path):
+    model = Net(
+        lambda net, x: net.layer(x) * torch.full((4,), net.strides[1]), layer=nn.Linear(8, 4)
+    )
+    model.strides = torch.tensor([8.0, 16.0])
+    converted = exported(model, x := images(), tmp_path / "m.onnx")
+    assert sqnr(converted(-x), run_onnx(tmp_path / "m.onnx", -x)[0]) > 40

@@ -7,7 +7,7 @@ import numpy
 import onnx_ir as ir
 import torch
 from onnxscript import opset21 as op
-from torch import Tensor
+from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 import fxquant.layers.integer  # noqa: F401 - defines torch.ops.fxquant
@@ -66,6 +66,25 @@ def without_idle_squeezes(program: ExportedProgram) -> ExportedProgram:
         is_squeeze = node.target in (aten.squeeze.dim, aten.squeeze.dims)
         if is_squeeze and node.meta["val"].dim() == node.args[0].meta["val"].dim():
             node.target, node.args = aten.alias.default, node.args[:1]
+    program.graph_module.recompile()
+    return program
+
+
+def with_constant_items(program: ExportedProgram) -> ExportedProgram:
+    """Torch 2.9's exporter fails on a number that is read out of a constant tensor."""
+    constants = program.graph_signature.inputs_to_lifted_tensor_constants
+    known = {
+        n: program.constants[constants[n.name]] for n in program.graph.nodes if n.name in constants
+    }
+    for node in list(program.graph.nodes):
+        is_item = node.target is torch.ops.aten.item.default
+        is_read = is_item or getattr(node.target, "is_view", False)
+        if is_read and known.keys() >= set(node.all_input_nodes):
+            args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            known[node] = node.target(*args, **kwargs)
+            if is_item:
+                node.replace_all_uses_with(known[node])
+                program.graph.erase_node(node)
     program.graph_module.recompile()
     return program
 

@@ -72,7 +72,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     try:
         with capture.quiet():
             program = translation.without_idle_squeezes(translation.with_means(program))
-            program = translation.with_plain_attention(program)
+            program = translation.with_plain_attention(translation.with_constant_items(program))
             exported = torch.onnx.export(
                 program,
                 input_names=job.input_names,
