@@ -47,8 +47,18 @@ def _bound(node: fx.Node) -> dict[str, Any] | None:
         return None
     try:
         bound = normalize_function(
-            function, node.args, dict(node.kwargs), normalize_to_only_use_kwargs=True
+            function,
+            node.args,
+            dict(node.kwargs),
+            tuple(map(_type_of, node.args)),  # type: ignore[arg-type]
+            {name: _type_of(value) for name, value in node.kwargs.items()},
+            normalize_to_only_use_kwargs=True,
         )
     except (RuntimeError, TypeError):  # several overloads fit, or none
         return None
     return None if bound is None else {"function": function.__name__, **bound.kwargs}
+
+
+def _type_of(argument: object) -> type:
+    """It decides between overloads, such as those for named axes in torch 2.9."""
+    return torch.Tensor if isinstance(argument, fx.Node) else type(argument)

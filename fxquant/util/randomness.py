@@ -16,6 +16,11 @@ from fxquant.util.torch_private import DispatchMode, argument_names
 from fxquant.util.values import tensors_in
 
 _SEED = 0
+_FILLS = {  # in torch 2.9 these take no generator
+    torch.ops.aten.rand_like: "uniform_",
+    torch.ops.aten.randn_like: "normal_",
+    torch.ops.aten.randint_like: "random_",
+}
 
 
 def outside_torch() -> tuple[object, ...]:
@@ -81,6 +86,10 @@ class _PrivateGenerators(DispatchMode):
             return _dropout(args[0], args[1], self.generators[device])
         seeded = _with_generator(func)
         named = dict(zip(argument_names(func), args, strict=False)) | kwargs
+        if seeded is None and func.overloadpacket in _FILLS:
+            low = (0,) if func is torch.ops.aten.randint_like.default else ()
+            fill = getattr(torch.empty_like(args[0], **kwargs), _FILLS[func.overloadpacket])
+            return fill(*low, *args[1:], generator=self.generators[device])
         if seeded is None or named.get("generator") is not None:
             return func(*args, **kwargs)
         return seeded(**named | {"generator": self.generators[device]})
