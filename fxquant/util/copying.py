@@ -83,6 +83,8 @@ class _Copier:
             return value
         if id(value) in self.copies:
             return self.copies[id(value)]
+        if kind is weakref.ref and isinstance(value(), Tensor):  # as an LSTM has to its weights
+            return self.followed(value)
         if kind is weakref.ref or kind in weakref.ProxyTypes:
             refer: Any = weakref.ref if kind is weakref.ref else weakref.proxy
             is_ours = id(value) in self.helpers

@@ -144,3 +144,13 @@ def test_exporting_mutes_only_its_own_thread(caplog):
     with quiet(), ThreadPoolExecutor(1) as pool:
         inside = speak("exporter"), pool.submit(speak, "other").result()
     assert inside == (speak("after"),) * 2 and caplog.messages == ["other", "after"]
+
+
+def test_x86_takes_packed_sequences():
+    def forward(m, x):
+        packed = nn.utils.rnn.pack_padded_sequence(m.fc(x), torch.tensor([5, 3]))
+        return m.lstm(packed)[0].data
+
+    model, x = Net(forward, fc=nn.Linear(8, 8), lstm=nn.LSTM(8, 4)), torch.randn(5, 2, 8)
+    lowered = fxquant.lower(fxquant.convert(calibrated(model, x, target="x86")), x)
+    assert sqnr(model(-x), lowered(-x)) > 20
