@@ -1,14 +1,15 @@
 """``export`` and ``lower``: hand a converted model to a back end, and check what comes back."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from fxquant.analysis.accuracy import warn_if_ruined
-from fxquant.deployment import notes, registry
+from fxquant.deployment import interface, key_values, notes, registry
 from fxquant.deployment.agreement import check_agreement, on_tensors
 from fxquant.deployment.call import Call
 from fxquant.deployment.execution import warn_of_float_layers
@@ -18,8 +19,10 @@ from fxquant.deployment.lowered import Lowered, compile_checked
 from fxquant.deployment.protocol import BackendJob
 from fxquant.deployment.registry import Installed
 from fxquant.errors import ExportError, ModelError
+from fxquant.layers.integer import IntegerLayer
 from fxquant.prepared.parts import Parts, parts_of
 from fxquant.util import files
+from fxquant.util.copying import structural_copy
 from fxquant.util.files import FilePath
 from fxquant.util.values import Arguments
 
@@ -33,6 +36,10 @@ def export(
     dynamic_size: bool = False,
     test_vectors: bool = False,
     metadata: Mapping[str, str] | None = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | Literal["auto"] | None = None,
+    opset: int | None = None,
     **options: Any,
 ) -> None:
     """Write a converted model, once the file has been run and compared with it.
@@ -45,12 +52,17 @@ def export(
         dynamic_size: Free the axes after an image's channels, and the length of token ids.
         test_vectors: Add each op's result on the example to the integer format.
         metadata: Texts to store by name: ONNX's ``metadata_props``, or OpenVINO's ``rt_info``.
+        dynamic_axes: By an input's name, the axes to free, as in ``{"x": {1: "time"}}``.
+        input_names: In place of the parameters' names.
+        output_names: In place of ``output``, or ``output_0`` and so on. With "auto", the keys and
+            field names of what the model returns.
+        opset: ONNX's operator set, from 17 to 23. By default 21.
         options: Any that the back end of another package declares.
 
     Raises:
         ExportError: The format cannot hold the model, the runtime disagrees with it, or the file
-            cannot be written. Earlier files are then as they were. No graph holds state, a branch
-            on a free size, or a Python number that the model computes and returns.
+            cannot be written. Earlier files are then as they were. No graph holds state outside
+            buffers, a branch on a free size, or a Python number that the model computes.
         MissingExtraError: The runtime is not installed.
         ModelError: The model is not a converted one, or it rejects the example.
 
@@ -63,10 +75,14 @@ def export(
         >>> fxquant.export(fxquant.convert(prepared), folder / "model.onnx", x, dynamic_batch=True)
     """
     parts, example = _checked(converted, example_inputs, "export")
-    with ONE_AT_A_TIME:
-        expected = Expectation(parts.root, example)
     path = files.user_path(path)
     installed = registry.for_file(path, parts.target)
+    model = parts.root
+    if not installed.holds_model:
+        args, kwargs = key_values.opened((example.args, example.kwargs))
+        model, example = _without_bfloat16(model, Call(args, kwargs).map(_on_host))
+    with ONE_AT_A_TIME:
+        expected = Expectation(model, example)
     flags = {
         "dynamic_batch": dynamic_batch,
         "dynamic_size": dynamic_size,
@@ -74,8 +90,10 @@ def export(
         "metadata": metadata and _checked_metadata(metadata),
     }
     declared = installed.backend.options
+    names = {"dynamic_axes": dynamic_axes, "input_names": input_names, "output_names": output_names}
+    options |= {name: v for name, v in (names | {"opset": opset}).items() if v is not None}
     options |= {name: v for name, v in flags.items() if v or (v is False and name in declared)}
-    job = BackendJob(parts.root, example, registry.checked_options(installed, options, path))
+    options = registry.checked_options(installed, options, path)
     try:
         if not path.parent.is_dir() or path.is_dir():
             raise ExportError(f"{path} cannot be written. Name a file in a folder that exists.")
@@ -84,8 +102,11 @@ def export(
             installed.importing(f"Writing {path.suffix} files"),
             files.staged(path, lambda companion: installed.backend.owns(companion, path)) as place,
         ):
-            _write_checked(installed, job, expected, place)
-            warn_if_ruined(parts.root, example)
+            if not installed.holds_model:
+                expected.complete()
+                expected.follow_state(())
+            _write_checked(installed, _job(model, expected, options), expected, place)
+            warn_if_ruined(model, example)
     except OSError as error:
         raise ExportError(
             f"{path} cannot be written: {error.strerror or error}. Choose another name or place."
@@ -131,7 +152,37 @@ def _checked(converted: nn.Module, example_inputs: object, caller: str) -> tuple
     if not parts.store.is_converted:
         raise ModelError(f"{caller}() got a prepared model. Pass it fxquant.convert(prepared).")
     given = Arguments.of(example_inputs)
-    return parts, Call(given.args, given.kwargs).map(lambda tensor: tensor.detach().cpu())
+    return parts, Call(given.args, given.kwargs).map(_on_host)
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu()
+
+
+def _without_bfloat16(model: nn.Module, example: Call) -> tuple[nn.Module, Call]:
+    """Runtimes have few kernels for it, and float32 holds each of its values."""
+
+    def widened(tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype is torch.bfloat16 else tensor
+
+    dtypes = {layer.dtype for layer in parts_of(model, "export").store.all_of(IntegerLayer)}
+    if torch.bfloat16 in dtypes | {t.dtype for t in (*model.parameters(), *model.buffers())}:
+        model, example = structural_copy(model, clone=True).float(), example.map(widened)
+        for layer in parts_of(model, "export").store.all_of(IntegerLayer):
+            layer.dtype = torch.float32
+    return model, example
+
+
+def _job(model: nn.Module, expected: Expectation, options: dict[str, Any]) -> BackendJob:
+    """A back end that takes ``output_names`` gets one for each output."""
+    example, given = expected.example, options.get("output_names")
+    names = interface.input_names(model, example, options.get("input_names"))
+    if "output_names" in options:
+        outputs = interface.output_names(expected.first.value, example, given)
+        options = options | {"output_names": outputs}
+        if given is not None or options.get("input_names") is not None:
+            interface.refuse_namesakes([*names, *outputs])
+    return BackendJob(model, example, options)
 
 
 def _checked_metadata(metadata: object) -> dict[str, str]:
@@ -152,20 +203,20 @@ def _write_checked(
         run = installed.backend.write(job, place)
     except ExportError:
         if expected.example.captures:  # state may be what the back end has stumbled over
-            expected.complete()
             expected.refuse_what_no_graph_holds(is_file=True)
         raise
     if not place.is_file():
         raise ExportError(f"The back end {installed.name} wrote no {place.name}. Fix it.")
     if run is None and not expected.example.captures:
         return  # it holds the model itself, not a graph of it
-    expected.complete()
     expected.refuse_what_no_graph_holds(is_file=True)
     if run is None:
         gaps = [f"the back end {installed.name} cannot run it here, so nothing was compared"]
     else:
         gaps = check_agreement(expected, on_tensors(run), place.name)
     notes.warn_of_gaps(place.name, gaps)
+    if job.options.get("dynamic_size") and not any(set(free) - {0} for free in job.dynamic_axes):
+        notes.warn_of_idle_dynamic_size(place.name)
     warn_of_float_layers(job, installed.backend, run)
     notes.warn_of_left_out(place.name, expected.left_out())
     notes.warn_of_lost_writes(place.name, expected.written_arguments())

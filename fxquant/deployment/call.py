@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fxquant.deployment.key_values import call_with_cache
 from fxquant.util.torch_private import buffer_table
 from fxquant.util.values import Arguments, copied_object, leaves_in, map_leaves, tensors_in
 
@@ -40,6 +41,10 @@ class Call(Arguments):
     opens_objects: bool = False  # the tensors in a returned object, such as a cache, are outputs
     captures: list[Capture] = dataclasses.field(default_factory=list)  # shared with its copies
 
+    @classmethod
+    def like(cls, example: Arguments) -> "Call":
+        return example if isinstance(example, Call) else cls(example.args, example.kwargs)
+
     def map(self, function: Callable[[Tensor], Any]) -> "Call":
         plain = super().map(function)
         state = {path: function(tensor) for path, tensor in self.state.items()}
@@ -59,7 +64,7 @@ class Call(Arguments):
 
     def feed(self, model: Callable[..., Any]) -> Any:
         own = self.arguments()
-        return model(*own.args, **own.kwargs)
+        return call_with_cache(model, own.args, own.kwargs)
 
     def with_own_objects(self) -> "Call":
         args, kwargs = map_leaves((self.args, self.kwargs), copied_object)
@@ -76,7 +81,8 @@ class Call(Arguments):
         for path, tensor in self.state.items():
             model.get_buffer(path).copy_(tensor)
         own = self.arguments()
-        value = map_leaves(model(*own.args, **own.kwargs), _cloned)  # it may be a buffer
+        value = call_with_cache(model, own.args, own.kwargs)
+        value = map_leaves(value, _cloned)  # it may be a buffer
         state = [model.get_buffer(path).clone() for path in self.state]
         return Result(value, [*self.results(value), *state], own)
 

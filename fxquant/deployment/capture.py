@@ -1,20 +1,22 @@
 """Turns a converted model into one graph of ATen ops, Python forwards included."""
 
+import contextlib
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from fxquant.deployment.call import Call, Capture, Condition, swap_buffers
 from fxquant.deployment.exporters import ONE_AT_A_TIME, quiet
+from fxquant.deployment.key_values import call_with_cache
+from fxquant.deployment.source_lines import GuardLines, is_users, users_line
 from fxquant.errors import ExportError, first_line
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.prepared.parts import parts_of
 from fxquant.util import torch_private
-from fxquant.util.authors import Author, author
-from fxquant.util.values import Arguments, leaves_in, objects_with_tensors, tensors_in
+from fxquant.util.values import Arguments, leaves_in, objects_with_tensors
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -34,9 +36,14 @@ class Flat(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         call = self.example.with_tensors(tensors)
         self.seen.shapes = [tuple(tensor.shape) for tensor in tensors]
+        free = (size for shape in self.seen.shapes for size in shape if type(size) is torch.SymInt)
+        if (size := next(free, None)) is not None:
+            self.seen.lines = GuardLines(self.model, size.node.shape_env.guards)
         own = swap_buffers(self.model, {path: t.clone() for path, t in call.state.items()})
         try:
-            value = self.model(*call.args, **call.kwargs)
+            # For the labels. No hook can end this: under export, none runs after an exception.
+            with fx.traceback.preserve_node_meta(), self.seen.lines or contextlib.nullcontext():
+                value = call_with_cache(self.model, call.args, call.kwargs)
         except Exception as error:
             raise _ForwardError(error) from error
         finally:
@@ -55,27 +62,12 @@ class _Seen:
     """What only the forward under capture can see."""
 
     shapes: Sequence[Sequence[Any]] = ()
+    lines: GuardLines | None = None  # if a size is free
     refusal: ExportError | None = None
 
 
-def _as_call(example: Arguments) -> Call:
-    return example if isinstance(example, Call) else Call(example.args, example.kwargs)
-
-
 def flat_inputs(example: Arguments) -> tuple[Tensor, ...]:
-    return tuple(tensor.clone() for tensor in _as_call(example).tensors)
-
-
-def input_names(model: nn.Module, example: Arguments) -> list[str]:
-    parameters = parts_of(model, "export").regions[""].signature.names
-    named = {
-        parameters[i] if i < len(parameters) else f"input{i}": v for i, v in enumerate(example.args)
-    }
-    names: list[str] = []
-    for name, value in (named | example.kwargs).items():
-        count = len(tensors_in(value))
-        names += [name] if isinstance(value, Tensor) else [f"{name}_{i}" for i in range(count)]
-    return names + [f"state.{path}" for path in _as_call(example).state]
+    return tuple(tensor.clone() for tensor in Call.like(example).tensors)
 
 
 def refuse_hidden_inputs(example: Arguments) -> None:
@@ -100,7 +92,7 @@ def capture(
 ) -> "torch.export.ExportedProgram":
     """An ``ExportedProgram``. ``model`` must be a copy: a forward may cache what it is given."""
     refuse_hidden_inputs(example)
-    store, call, seen = parts_of(model, "export").store, _as_call(example), _Seen()
+    store, call, seen = parts_of(model, "export").store, Call.like(example), _Seen()
     for layer in store.all_of(IntegerLayer):
         layer.is_captured = True
     for quantizer in store.all_of(FixedQuantizer):
@@ -115,7 +107,8 @@ def capture(
     except _ForwardError as carrier:
         raise ExportError(_explanation(carrier.args[0], any(shapes))) from carrier.args[0]
     except Exception as error:
-        raise ExportError(_explanation(error, any(shapes))) from error
+        fixed = seen.lines and _fixed_axis(_free_axes(axes, seen.shapes), seen.lines)
+        raise ExportError(fixed or _explanation(error, any(shapes))) from error
     if seen.refusal is not None:
         raise seen.refusal
     torch_private.drop_input_checks(program)
@@ -133,23 +126,28 @@ def _free_axes(axes: Sequence[Mapping[int, str]], shapes: Sequence[Sequence[Any]
     nodes = {place: size.node for place, size in sizes.items() if isinstance(size, torch.SymInt)}
     environment = next((node.shape_env for node in nodes.values()), None)
     guards = environment.guards if environment else []
-    conditions = [Condition(guard.expr, _users_line(guard.sloc.framework_loc)) for guard in guards]
+    conditions = [Condition(each.expr, users_line(each.sloc.framework_loc)) for each in guards]
     return Capture(names, {place: node.expr for place, node in nodes.items()}, conditions)
 
 
-def _users_line(frame: object) -> str | None:
-    is_users = isinstance(frame, traceback.FrameSummary) and _is_users(frame)
-    return f"{frame.filename}:{frame.lineno}" if is_users else None  # type: ignore[attr-defined]
-
-
-def _is_users(frame: traceback.FrameSummary) -> bool:
-    return author(frame.filename) is Author.USER and not frame.filename.startswith("<")
+def _fixed_axis(capture: Capture, lines: GuardLines) -> str | None:
+    """Says which free axis the forward has made a constant, if any, and where."""
+    for place, size in capture.symbols.items():
+        if size.is_number:
+            line = lines.that_fixes(size)
+            culprit = f"the code at {line}" if line else "the model"
+            return (
+                f"The axis {capture.names[place]!r} cannot be free: {culprit} fixes it at {size}, "
+                "as by a loop over it, int() of it, or a layer or a constant of that size. Rewrite "
+                "that with tensor ops, or export without freeing this axis."
+            )
+    return None
 
 
 def _explanation(error: BaseException, is_dynamic: bool) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     inside = frames[max((i for i, f in enumerate(frames) if f.filename == __file__), default=0) :]
-    own = list(filter(_is_users, inside))
+    own = list(filter(is_users, inside))
     place = f" at {own[-1].filename}:{own[-1].lineno}, in {own[-1].name}" if own else ""
     advice = "A file holds one path through the code: remove branches on tensor values there"
     if is_dynamic:

@@ -8,9 +8,10 @@ from collections.abc import Hashable, Sequence
 import numpy
 from torch import Tensor, nn
 
-from fxquant.deployment import capture
+from fxquant.deployment import capture, interface
 from fxquant.deployment.call import Call, Result
 from fxquant.deployment.inputs import Inputs
+from fxquant.deployment.key_values import Hollow
 from fxquant.deployment.simulation import Simulation
 from fxquant.deployment.state import Memory, State, Watch
 from fxquant.errors import ExportError, FallbackWarning, ModelError
@@ -94,12 +95,6 @@ class Expectation:
         if not is_file:  # its caller would expect an empty cache to be filled
             capture.refuse_hidden_inputs(self.first.arguments)
         names = ", ".join(self.state.paths[:3])
-        if self.state.memory is Memory.BUFFERS and is_file:
-            raise ExportError(
-                f"The model keeps state from call to call in the buffer {names}, and a file would "
-                "hold only its present value. Take the state as an argument and return the new "
-                "one; or use lower(), which carries it."
-            )
         if self.state.memory is Memory.ELSEWHERE:
             place = f"in {names}" if names else "such as a list, a global or Python's generator"
             raise ExportError(
@@ -118,7 +113,7 @@ class Expectation:
         return {
             (index, type(leaf).__name__, None if id(leaf) in left_out else structure_of(leaf))
             for index, leaf in enumerate(leaves_in(result.value, opens))
-            if not isinstance(leaf, Tensor | nn.Module)
+            if not isinstance(leaf, Tensor | nn.Module | Hollow)
         }
 
     def left_out(self) -> list[str]:
@@ -129,7 +124,7 @@ class Expectation:
         return sorted({type(each).__name__ for each in (*objects_with_tensors(value), *data)})
 
     def written_arguments(self) -> list[str]:
-        names = capture.input_names(self.simulation.original, self.example)
+        names = interface.input_names(self.simulation.original, self.example)
         written = {
             name: None
             for call, result in self.results

@@ -1,6 +1,5 @@
 """Labels the nodes of a captured graph with the ops that the plan runs in integers."""
 
-import contextlib
 from collections.abc import Iterator
 
 from torch import fx, nn
@@ -33,7 +32,7 @@ def integer_direct_layers(parts: Parts) -> Iterator[IntegerLayer]:
 
 def label_when_captured(model: nn.Module) -> None:
     """Changes ``model``, which must be a copy."""
-    parts, running = parts_of(model, "export"), contextlib.ExitStack()
+    parts = parts_of(model, "export")
     for region in parts.regions.values():
         for variant in region.variants:
             if variant.program and (nodes := set(integer_nodes(variant))):
@@ -41,11 +40,6 @@ def label_when_captured(model: nn.Module) -> None:
     for layer in integer_direct_layers(parts):
         layer.register_forward_pre_hook(lambda own, _: _begin(own.name))
         layer.register_forward_hook(_end)
-    # The switch is the process's, so it is on only while the exporter runs the model.
-    model.register_forward_pre_hook(
-        lambda *_: running.enter_context(traceback.preserve_node_meta())
-    )
-    model.register_forward_hook(lambda *_: running.close(), always_call=True)
 
 
 def _begin(name: str) -> None:

@@ -28,6 +28,15 @@ def warn_of_left_out(file: str, classes: list[str]) -> None:
         )
 
 
+def warn_of_idle_dynamic_size(file: str) -> None:
+    warn(
+        ExportWarning(
+            f"dynamic_size frees no axis of {file}: it knows only images with their channels "
+            "first, token ids and caches. Name the axes, as in dynamic_axes={'x': {1: 'time'}}."
+        )
+    )
+
+
 def warn_of_lost_writes(runtime: str, names: list[str]) -> None:
     if names:
         warn(

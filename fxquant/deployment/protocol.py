@@ -10,7 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.deployment import capture, labels
+from fxquant.deployment import capture, interface, labels
+from fxquant.deployment.call import Call
 from fxquant.errors import ExportError
 from fxquant.prepared.parts import parts_of
 from fxquant.spec.targets import Target
@@ -52,6 +53,7 @@ class BackendJob:
         target: What the model was prepared for.
         inputs: Fresh copies of the example's tensors, in order.
         input_names: A name for each of them.
+        dynamic_axes: For each of them, the axes to leave free, with their names.
 
     Example:
         >>> import fxquant
@@ -74,7 +76,13 @@ class BackendJob:
 
     @property
     def input_names(self) -> list[str]:
-        return capture.input_names(self.model, self._example)
+        return interface.input_names(
+            self.model, Call.like(self._example), self.options.get("input_names")
+        )
+
+    @property
+    def dynamic_axes(self) -> list[dict[int, str]]:
+        return interface.free_axes(self.model, Call.like(self._example), self.options)
 
     def capture(
         self,

@@ -1,14 +1,17 @@
 """Chooses other values for the axes that a file declares free."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from fxquant.deployment import key_values
 from fxquant.deployment.call import Call, Capture, Condition
 
 _LARGEST = 2**16  # beyond it lie only the limits of torch's own kernels
+Place = tuple[int, int]  # an input, and an axis of it
 
 
 class Axis(NamedTuple):
@@ -16,7 +19,7 @@ class Axis(NamedTuple):
 
     name: str
     size: int
-    places: tuple[tuple[int, int], ...]
+    places: tuple[Place, ...]
 
 
 Sizes = dict[Axis, int]
@@ -26,7 +29,10 @@ def free_axes(example: Call, capture: Capture) -> list[Axis]:
     tensors = example.tensors
     groups: dict[tuple[str, int], list[tuple[int, int]]] = defaultdict(list)
     by_symbol: dict[object, tuple[str, int]] = {}  # the capture has found these to be equal
+    total = _total_length(example)
     for place, name in capture.names.items():
+        if total is not None and place == total[0]:
+            continue
         key = name, tensors[place[0]].shape[place[1]]
         groups[by_symbol.setdefault(capture.symbols.get(place, place), key)].append(place)
     return [Axis(name, size, tuple(places)) for (name, size), places in groups.items()]
@@ -34,11 +40,33 @@ def free_axes(example: Call, capture: Capture) -> list[Axis]:
 
 def resized(call: Call, sizes: Sizes) -> Call:
     tensors = call.tensors
+
+    def resize(place: Place, size: int) -> None:
+        index, dim = place
+        if old := tensors[index].shape[dim]:
+            tensors[index] = tensors[index].index_select(dim, torch.arange(size) % old)
+
     for axis, size in sizes.items():
-        for index, dim in axis.places:
-            if old := tensors[index].shape[dim]:
-                tensors[index] = tensors[index].index_select(dim, torch.arange(size) % old)
+        for place in axis.places:
+            resize(place, size)
+    if (total := _total_length(call)) is not None:
+        resize(total[0], sum(tensors[index].shape[dim] for index, dim in total[1:]))
     return call.with_tensors(tensors)
+
+
+def _total_length(call: Call) -> tuple[Place, Place, Place] | None:
+    """The axis of a decoder's mask, and the two whose sum it is: the cache's and the tokens'."""
+    tensors = call.tensors
+    caches = (v for v in (*call.args, *call.kwargs.values()) if isinstance(v, key_values.KeyValues))
+    grown = (t for each in caches for name, t in each.tensors.items() if key_values.grows(name))
+    if (past := next(grown, None)) is None:
+        return None
+    lengths = {(i, 1): t.shape[1] for i, t in enumerate(tensors) if t.dim() in (2, 3)}
+    cache = next(index for index, tensor in enumerate(tensors) if tensor is past), 2
+    for tokens, mask in itertools.permutations(lengths, 2):
+        if tensors[mask[0]].dim() == 2 and lengths[mask] == past.shape[2] + lengths[tokens]:
+            return mask, cache, tokens
+    return None
 
 
 def describe(sizes: Sizes) -> str:

@@ -1,12 +1,14 @@
 """What export refuses, what it leaves out, and what it says that it could not compare."""
 
 import dataclasses
+import gc
 import math
 import pickle
 import random
 import types
 import warnings
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -65,8 +67,6 @@ def count_in_buffer(m, x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (remember_in_buffer, "in the buffer h"),
-        (count_in_buffer, "in the buffer h"),
         (remember_in_attribute, "state that changes"),
         (count_in_python, "state that changes.*in last"),
         (lambda m, x: m.fc(x) * random.random(), "Python's generator"),
@@ -82,6 +82,22 @@ def test_what_no_file_holds_is_refused(function, message, tmp_path):
         fxquant.export(model, tmp_path / "m.json", X)
     assert not [*tmp_path.iterdir()] and model.h.equal(before[0]) and model.last == before[1]
     fxquant.export(model, tmp_path / "m.pt", X)  # which holds the model itself
+
+
+@pytest.mark.parametrize("function", [remember_in_buffer, count_in_buffer])
+def test_a_buffer_that_reaches_an_output_is_an_input_of_the_file(function, tmp_path):
+    model = converted(function, buffers=["h"], target="onnxruntime")
+    fxquant.export(model, file := tmp_path / "m.onnx", X)
+    assert [each.name for each in onnx.load(file).graph.input] == ["x", "state.h"]
+
+
+def test_a_failed_capture_leaves_torchs_tracing_as_it_was(tmp_path):
+    """Or the next export fails, once the garbage collector has ended what was left open."""
+    model = converted(lambda m, x: m.fc(x if x.sum() > 0 else -x))
+    with pytest.raises(fxquant.ExportError, match="branches on tensor values"):
+        fxquant.export(model, tmp_path / "m.json", X)
+    gc.collect()
+    assert not torch.fx.traceback.has_preserved_node_meta()
 
 
 def test_what_changes_and_is_never_read_is_no_state(tmp_path):
@@ -116,7 +132,7 @@ def test_tensors_inside_an_argument_are_not_frozen(tmp_path):
     [
         (lambda y: y * 2 if y.shape[0] > 1000 else y, r"batch 1001.*test_check\.py:\d+"),
         (lambda y: y * 2 if y.shape[0] == 77 else y, "batch 77"),
-        (lambda y: y / math.sqrt(y.shape[0]), r"batch \d|fixed size"),
+        (lambda y: y / math.sqrt(y.shape[0]), r"batch \d|cannot be free"),
     ],
 )
 def test_a_branch_on_a_free_size_is_refused(finish, message, tmp_path):

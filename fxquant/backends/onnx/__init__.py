@@ -13,7 +13,10 @@ keep_version_1_names(globals())
 
 class OnnxRuntime(Backend):
     suffixes = portable_suffixes = (".onnx",)
-    options = MappingProxyType({"dynamic_batch": False, "dynamic_size": False, "metadata": None})
+    options = MappingProxyType(
+        dict.fromkeys(("dynamic_batch", "dynamic_size"), False)
+        | dict.fromkeys(("dynamic_axes", "input_names", "output_names", "metadata", "opset"))
+    )
     extra = "onnx"
 
     def write(self, job: BackendJob, path: Path) -> Runner:

@@ -7,9 +7,18 @@ import onnx_ir.passes.common
 import onnxscript.optimizer
 import torch
 from google.protobuf.message import DecodeError
-from torch import Tensor
 
-from fxquant.backends.onnx import execution, kernels, layers, movement, session, translation
+from fxquant.backends.onnx import (
+    execution,
+    kernels,
+    layers,
+    movement,
+    naming,
+    opsets,
+    recurrence,
+    session,
+    translation,
+)
 from fxquant.deployment import capture
 from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
 from fxquant.errors import ExportError, first_line
@@ -64,11 +73,12 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     if job.target.rounding != "half_even":
         raise ExportError(f"ONNX cannot round '{job.target.rounding}'. Export to .json.")
     is_for_openvino, inputs = job.target.runtime == "openvino", job.inputs
-    if job.options["dynamic_batch"] and all(t.shape[:1] == (1,) for t in inputs):
+    axes, opset = job.dynamic_axes, opsets.checked(job.options["opset"])
+    is_batch = [free.get(0) == "batch" for free in axes]
+    if all(is_batch) and all(len(t) == 1 for t in inputs):
         inputs = tuple(torch.cat((t, t)) for t in inputs)  # torch 2.9 takes a 1 for a constant
-    free = job.options["dynamic_batch"], job.options["dynamic_size"]
-    axes = [_free_axes(tensor, *free) for tensor in inputs]
-    program = job.capture(axes, None if is_for_openvino else layers.respell, inputs)
+    with recurrence.KeptWhole():
+        program = job.capture(axes, None if is_for_openvino else layers.respell, inputs)
     try:
         with capture.quiet():
             program = translation.without_idle_squeezes(translation.with_means(program))
@@ -77,7 +87,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
                 program,
                 input_names=job.input_names,
                 opset_version=translation.OPSET,
-                custom_translation_table=translation.TABLE,
+                custom_translation_table=translation.TABLE | recurrence.TABLE,
                 optimize=False,
                 verbose=False,
             )
@@ -99,23 +109,14 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
         movement.move_integers(graph)
         kernels.round_up_channels(graph)
         kernels.quantize_biases(graph)
-    kernels.pack_narrow_weights(graph)
+    if opset >= opsets.WITH_INT4:
+        kernels.pack_narrow_weights(graph)
+    opsets.rewrite_for(exported.model, opset)
     labelled = execution.computing_nodes(graph)
-    _tidy(exported.model, axes)
+    naming.strip(exported.model)
+    naming.name_ends(exported.model, job.input_names, job.options["output_names"], axes)
     exported.model.metadata_props.update(job.options["metadata"] or {})
     return exported.model, {str(node.name): op for node, op in labelled.items() if node.graph}
-
-
-def _free_axes(tensor: Tensor, dynamic_batch: bool, dynamic_size: bool) -> dict[int, str]:
-    axes = {0: "batch"} if dynamic_batch and tensor.dim() else {}
-    if dynamic_size and tensor.is_floating_point() and 3 <= tensor.dim() <= 5:
-        names = (
-            ["length"] if tensor.dim() == 3 else ["depth", "height", "width"][5 - tensor.dim() :]
-        )
-        axes.update(enumerate(names, 2))
-    elif dynamic_size and tensor.dim() == 2 and not tensor.is_floating_point():
-        axes[1] = "length"
-    return axes
 
 
 def _simplify(model: ir.Model) -> None:
@@ -138,33 +139,3 @@ def _works_on_vectors(node: ir.Node) -> bool | None:
     """A bias or a scale must become a constant however long it is. None leaves it to the folder."""
     ranks = (len(v.shape) if v.shape is not None else 2 for v in node.inputs if v is not None)
     return (node.op_type in ("Add", "Slice", "Cast") and max(ranks) <= 1) or None
-
-
-def _tidy(model: ir.Model, axes: list[dict[int, str]]) -> None:
-    graph = model.graph
-    ir.passes.common.RemoveUnusedNodesPass()(model)
-    for node in graph:
-        # The exporter's stack traces are larger than a small model, and hold the user's paths.
-        node.metadata_props.clear()
-        for value in node.outputs:
-            value.metadata_props.clear()
-            if not value.is_graph_output():
-                value.shape = value.type = None
-    graph.metadata_props.clear()
-    for value in (*graph.inputs, *graph.initializers.values()):
-        value.metadata_props.clear()
-    names = {
-        str(value.shape[axis]): name
-        for value, free in zip(graph.inputs, axes, strict=True)
-        for axis, name in free.items()
-        if value.shape and name == "batch"
-    }
-    for value in (*graph.inputs, *graph.outputs):
-        if value.shape is not None:
-            value.shape = ir.Shape(
-                [d if isinstance(d, int) else names.get(str(d), d) for d in value.shape]
-            )
-    for index, value in enumerate(graph.outputs):
-        if not value.is_graph_input():
-            value.name = f"output_{index}" if len(graph.outputs) > 1 else "output"
-    ir.passes.common.NameFixPass()(model)

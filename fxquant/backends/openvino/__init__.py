@@ -1,9 +1,9 @@
 """OpenVINO, which reads the ONNX form."""
 
 from pathlib import Path
-from types import MappingProxyType
 from xml.etree import ElementTree
 
+from fxquant.backends.onnx import OnnxRuntime
 from fxquant.deployment.protocol import Backend, BackendJob, Runner
 from fxquant.stored import keep_version_1_names
 
@@ -12,7 +12,7 @@ keep_version_1_names(globals())
 
 class OpenVino(Backend):
     suffixes = (".onnx", ".xml")
-    options = MappingProxyType({"dynamic_batch": False, "dynamic_size": False, "metadata": None})
+    options = OnnxRuntime.options
     extra = "openvino"
 
     def write(self, job: BackendJob, path: Path) -> Runner:

@@ -11,7 +11,7 @@ keep_version_1_names(globals())
 
 class Reference(Backend):
     suffixes = portable_suffixes = (".json", ".safetensors")
-    options = MappingProxyType({"test_vectors": False})
+    options = MappingProxyType({"test_vectors": False, "input_names": None})
     extra = "reference"
     rounding_modes = ("half_even", "half_up", "half_away", "floor")
 

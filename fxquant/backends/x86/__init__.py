@@ -13,8 +13,10 @@ from fxquant.prepared.parts import parts_of
 
 class X86(Backend):
     suffixes = portable_suffixes = (".pt",)
-    # The file holds no shapes, so it has both of these anyway.
-    options = MappingProxyType({"dynamic_batch": False, "dynamic_size": False})
+    # The file holds no shapes, so it has each axis free anyway.
+    options = MappingProxyType(
+        {"dynamic_batch": False, "dynamic_size": False, "dynamic_axes": None}
+    )
 
     def write(self, job: BackendJob, path: Path) -> None:
         """Packed weights depend on the CPU, so the file holds the converted model, for ``load``."""

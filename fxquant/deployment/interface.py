@@ -1,0 +1,187 @@
+"""The names of a file's inputs and outputs, and which of their axes are free."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from fxquant.deployment import key_values
+from fxquant.deployment.call import Call
+from fxquant.deployment.key_values import KeyValues
+from fxquant.errors import ExportError, suggest
+from fxquant.prepared.parts import parts_of
+from fxquant.util.values import tensors_in
+
+Axes = dict[int, str]
+_IMAGE_AXES = ("depth", "height", "width")
+
+
+class GuessedName(str):
+    """Of an axis that ``dynamic_size`` frees. Two that have it may still differ in size."""
+
+
+def input_names(model: nn.Module, example: Call, given: object = None) -> list[str]:
+    """``given`` replaces the names of the first arguments' tensors. A cache keeps its own."""
+    parameters = parts_of(model, "export").regions[""].signature.names
+    named = {
+        parameters[i] if i < len(parameters) else f"input{i}": v for i, v in enumerate(example.args)
+    }
+    names: list[str] = []
+    fixed: dict[int, str] = {}
+    for name, value in (named | example.kwargs).items():
+        if isinstance(value, KeyValues):
+            keys = (f"{key_values.PAST}.{key}" for key in value.tensors)
+            fixed.update(enumerate(keys, len(names) + len(fixed)))
+        elif isinstance(value, Tensor):
+            names.append(name)
+        else:
+            names += [f"{name}_{i}" for i in range(len(tensors_in(value)))]
+    names = _merged(_renamed(names, given, "input"), fixed)
+    return names + [f"state.{path}" for path in example.state]
+
+
+def output_names(value: Any, example: Call, given: object = None) -> list[str]:
+    """``value`` is what the model returned. ``given`` is a list of names, or "auto"."""
+    paths: list[tuple[object, ...]] = []
+    fixed: dict[int, str] = {}
+    for index, path in enumerate(_paths(value, ())):
+        if path[:1] == (KeyValues,):
+            fixed[index] = f"{key_values.PRESENT}.{path[1]}"
+        else:
+            paths.append(path)
+    count = len(example.results(value)) - len(fixed)
+    names = [f"output_{index}" for index in range(count)] if count > 1 else ["output"] * count
+    if isinstance(given, str) and given == "auto":
+        has_word = [any(isinstance(part, str) for part in path) for path in paths]
+        names = [_joined(p) if own else n for p, own, n in zip(paths, has_word, names, strict=True)]
+    else:
+        names = _renamed(names, given, "output")
+    return _merged(names, fixed) + [f"next_state.{path}" for path in example.state]
+
+
+def refuse_namesakes(names: Sequence[str]) -> None:
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise ExportError(
+                f"{count} of the file's inputs and outputs would be named {name!r}. Give each its "
+                "own name in input_names and output_names."
+            )
+
+
+def _paths(value: Any, path: tuple[object, ...]) -> Iterator[tuple[object, ...]]:
+    """The keys, fields and indices that lead to each tensor, in the order of ``tensors_in``."""
+    if isinstance(value, Tensor):
+        yield path
+    elif isinstance(value, KeyValues):
+        yield from ((KeyValues, key) for key in value.tensors)
+    elif tensors_in(value):
+        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        elif not isinstance(value, Mapping):
+            value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+        for key, item in value.items():
+            yield from _paths(item, (*path, key))
+
+
+def _joined(path: tuple[object, ...]) -> str:
+    return ("" if isinstance(path[0], str) else "output_") + ".".join(map(str, path))
+
+
+def _renamed(names: list[str], given: object, role: str) -> list[str]:
+    if given is None:
+        return names
+    if not isinstance(given, list | tuple) or not all(isinstance(n, str) and n for n in given):
+        auto = ', or "auto"' if role == "output" else ""
+        raise ExportError(f"{role}_names is {given!r}. Give a list of names{auto}.")
+    if len(given) > len(names):
+        raise ExportError(
+            f"{role}_names has {len(given)} names, and the file only {len(names)} to replace: "
+            f"{', '.join(names)}. Give one for each tensor; a cache and state have their own."
+        )
+    return [*given, *names[len(given) :]]
+
+
+def _merged(names: list[str], fixed: dict[int, str]) -> list[str]:
+    rest = iter(names)
+    return [fixed.get(index) or next(rest) for index in range(len(names) + len(fixed))]
+
+
+def free_axes(model: nn.Module, example: Call, options: Mapping[str, Any]) -> list[Axes]:
+    """For each input, by ``dynamic_batch``, ``dynamic_size`` and ``dynamic_axes``."""
+    tensors, own = example.tensors, input_names(model, example)
+    axes: list[Axes] = [{} for _ in tensors]
+    for index, tensor in enumerate(tensors[: len(tensors) - len(example.state)]):
+        if options.get("dynamic_batch") and tensor.dim():
+            axes[index][0] = "batch"
+        if options.get("dynamic_size"):
+            axes[index] |= _sizes_of(tensor, own[index])
+    names = input_names(model, example, options.get("input_names"))
+    for key, wanted in _checked_axes(options.get("dynamic_axes")).items():
+        found = [i for i, name in enumerate(names) if f"{name}.".startswith(f"{key}.")]
+        found = [names.index(key)] if key in names else found
+        found = found or [i for i, name in enumerate(own) if name == key]
+        # torch.onnx.export has them listed too. Here their axes follow from the inputs'.
+        if not found and key not in (options.get("output_names") or ()):
+            raise ExportError(f"dynamic_axes: no input is named {key!r}. {suggest(key, names)}")
+        for index in found:
+            axes[index] |= _named_axes(wanted, tensors[index], names[index], key)
+    _refuse_unequal_namesakes(axes, tensors, names)
+    return axes
+
+
+def _sizes_of(tensor: Tensor, name: str) -> Axes:
+    if name.startswith(f"{key_values.PAST}."):
+        return {2: "past_sequence_length" if key_values.grows(name) else "encoder_sequence_length"}
+    if tensor.is_floating_point() and 3 <= tensor.dim() <= 5:
+        names = ["length"] if tensor.dim() == 3 else _IMAGE_AXES[5 - tensor.dim() :]
+        return dict(enumerate(map(GuessedName, names), 2))
+    is_ids = tensor.dim() == 2 and not tensor.is_floating_point()
+    return {1: GuessedName("length")} if is_ids else {}
+
+
+def _checked_axes(given: object) -> Mapping[str, Any]:
+    if given is None:
+        return {}
+    if not isinstance(given, Mapping) or not all(
+        isinstance(key, str) and isinstance(axes, Mapping | list | tuple)
+        for key, axes in given.items()
+    ):
+        raise ExportError(
+            f"dynamic_axes is {given!r}. Give a dict by input name, such as "
+            "{'frames': {0: 'batch', 1: 'time'}}."
+        )
+    return given
+
+
+def _named_axes(wanted: Any, tensor: Tensor, name: str, key: str) -> Axes:
+    axes: Axes = {}
+    for axis in wanted:
+        if type(axis) is not int or not -tensor.dim() <= axis < tensor.dim():
+            raise ExportError(
+                f"dynamic_axes: {name!r} has no axis {axis!r}. Its shape is {tuple(tensor.shape)}."
+            )
+        label = wanted[axis] if isinstance(wanted, Mapping) else f"{key}_{axis % tensor.dim()}"
+        if not (isinstance(label, str) and label):
+            raise ExportError(
+                f"dynamic_axes: axis {axis} of {name!r} is named {label!r}. Give a word, such as "
+                "'batch'."
+            )
+        axes[axis % tensor.dim()] = label
+    return axes
+
+
+def _refuse_unequal_namesakes(axes: list[Axes], tensors: list[Tensor], names: list[str]) -> None:
+    first: dict[str, tuple[int, str]] = {}
+    for free, tensor, name in zip(axes, tensors, names, strict=True):
+        for axis, label in free.items():
+            size, owner = first.setdefault(label, (tensor.shape[axis], name))
+            # dynamic_batch has always called each first axis so, whatever its size.
+            if size != tensor.shape[axis] and not (
+                isinstance(label, GuessedName) or label == "batch"
+            ):
+                raise ExportError(
+                    f"dynamic_axes: {label!r} is {size} in {owner!r} and {tensor.shape[axis]} in "
+                    f"{name!r}. Axes of one name have one size: give these two different names."
+                )
