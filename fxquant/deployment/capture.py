@@ -37,8 +37,8 @@ class Flat(nn.Module):
         call = self.example.with_tensors(tensors)
         self.seen.shapes = [tuple(tensor.shape) for tensor in tensors]
         free = (size for shape in self.seen.shapes for size in shape if type(size) is torch.SymInt)
-        if (size := next(free, None)) is not None:
-            self.seen.lines = GuardLines(self.model, size.node.shape_env.guards)
+        if (environment := next((size.node.shape_env for size in free), None)) is not None:
+            self.seen.lines = GuardLines(self.model, environment.guards)
         own = swap_buffers(self.model, {path: t.clone() for path, t in call.state.items()})
         try:
             # For the labels. No hook can end this: under export, none runs after an exception.
