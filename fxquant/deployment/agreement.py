@@ -198,6 +198,12 @@ class _Check:
             )
         wanted = list(map(tolerance.as_real, wanted))
         # squeeze() drops a batch of one, where the file keeps it.
+        pairs = zip(wanted, got, strict=True)
+        if occasion.is_resized and any(x.dim() != y.dim() for x, y in pairs):
+            self.notes.append(
+                f"on {occasion.name} the model squeezes an axis that the file keeps, so only the "
+                "values were compared"
+            )
         got = [
             y.reshape(x.shape)
             if (occasion.is_resized or x.numel() == 1) and x.squeeze().shape == y.squeeze().shape

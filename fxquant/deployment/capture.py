@@ -139,7 +139,7 @@ def _fixed_axis(capture: Capture, lines: GuardLines) -> str | None:
             return (
                 f"The axis {capture.names[place]!r} cannot be free: {culprit} fixes it at {size}, "
                 "as by a loop over it, int() of it, or a layer or a constant of that size. Rewrite "
-                "that with tensor ops, or export without freeing this axis."
+                "that with tensor ops, or free only the other axes, with dynamic_axes."
             )
     return None
 

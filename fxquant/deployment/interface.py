@@ -19,7 +19,7 @@ _IMAGE_AXES = ("depth", "height", "width")
 
 
 class GuessedName(str):
-    """Of an axis that ``dynamic_size`` frees. Two that have it may still differ in size."""
+    """Of an axis that a flag frees. Two that have it may still differ in size."""
 
 
 def input_names(model: nn.Module, example: Call, given: object = None) -> list[str]:
@@ -114,7 +114,8 @@ def free_axes(model: nn.Module, example: Call, options: Mapping[str, Any]) -> li
     axes: list[Axes] = [{} for _ in tensors]
     for index, tensor in enumerate(tensors[: len(tensors) - len(example.state)]):
         if options.get("dynamic_batch") and tensor.dim():
-            axes[index][0] = "batch"
+            is_usual = len(tensor) == next(len(each) for each in tensors if each.dim())
+            axes[index][0] = "batch" if is_usual else GuessedName("batch")
         if options.get("dynamic_size"):
             axes[index] |= _sizes_of(tensor, own[index])
     names = input_names(model, example, options.get("input_names"))
@@ -127,6 +128,8 @@ def free_axes(model: nn.Module, example: Call, options: Mapping[str, Any]) -> li
             raise ExportError(f"dynamic_axes: no input is named {key!r}. {suggest(key, names)}")
         for index in found:
             axes[index] |= _named_axes(wanted, tensors[index], names[index], key)
+            if key == key_values.PAST and not key_values.grows(names[index]):
+                axes[index].pop(2, None)  # it has the length of the encoder's output
     _refuse_unequal_namesakes(axes, tensors, names)
     return axes
 
@@ -176,11 +179,10 @@ def _refuse_unequal_namesakes(axes: list[Axes], tensors: list[Tensor], names: li
     first: dict[str, tuple[int, str]] = {}
     for free, tensor, name in zip(axes, tensors, names, strict=True):
         for axis, label in free.items():
+            if isinstance(label, GuessedName):
+                continue
             size, owner = first.setdefault(label, (tensor.shape[axis], name))
-            # dynamic_batch has always called each first axis so, whatever its size.
-            if size != tensor.shape[axis] and not (
-                isinstance(label, GuessedName) or label == "batch"
-            ):
+            if size != tensor.shape[axis]:
                 raise ExportError(
                     f"dynamic_axes: {label!r} is {size} in {owner!r} and {tensor.shape[axis]} in "
                     f"{name!r}. Axes of one name have one size: give these two different names."

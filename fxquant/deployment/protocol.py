@@ -1,6 +1,7 @@
 """The public protocol between ``export`` and ``lower`` and a runtime."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.deployment import capture, interface, labels
+from fxquant.deployment import capture, interface, labels, sizes
 from fxquant.deployment.call import Call
 from fxquant.errors import ExportError
 from fxquant.prepared.parts import parts_of
@@ -104,14 +105,21 @@ class BackendJob:
         Raises:
             ExportError: The model cannot be one graph, such as if it branches on a tensor's value.
         """
-        model, example = structural_copy(self.model, clone=True), self._example
-        if edit is not None:
-            edit(model)
-        labels.label_when_captured(model)
+
+        def capture_on(example: Call) -> "torch.export.ExportedProgram":
+            model = structural_copy(self.model, clone=True)
+            if edit is not None:
+                edit(model)
+            labels.label_when_captured(model)
+            return capture.capture(model, example, dynamic_axes)
+
+        example = Call.like(self._example)
         if inputs is not None:
-            remaining = iter(inputs)
-            example = example.map(lambda _: next(remaining))
-        return capture.capture(model, example, dynamic_axes)
+            return capture_on(example.with_tensors(inputs))
+        if (wider := sizes.without_ones(example, dynamic_axes)) is not example:
+            with contextlib.suppress(ExportError):  # the model may need a 1, to broadcast it
+                return capture_on(wider)
+        return capture_on(example)
 
 
 class Backend(abc.ABC):

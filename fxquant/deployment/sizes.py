@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -52,6 +52,13 @@ def resized(call: Call, sizes: Sizes) -> Call:
     if (total := _total_length(call)) is not None:
         resize(total[0], sum(tensors[index].shape[dim] for index, dim in total[1:]))
     return call.with_tensors(tensors)
+
+
+def without_ones(call: Call, axes: Sequence[Mapping[int, str]]) -> Call:
+    """With 2 for each free size of 1, which torch and models treat as a special case."""
+    names = {(i, axis): name for i, free in enumerate(axes) for axis, name in free.items()}
+    ones = {axis: 2 for axis in free_axes(call, Capture(names, {}, [])) if axis.size == 1}
+    return resized(call, ones) if ones else call
 
 
 def _total_length(call: Call) -> tuple[Place, Place, Place] | None:

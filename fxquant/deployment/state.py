@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.deployment.call import Call, Result, swap_buffers
+from fxquant.deployment.influence import Influence
 from fxquant.deployment.simulation import Simulation
 from fxquant.prepared.parts import parts_of
-from fxquant.util.torch_private import buffer_table
-from fxquant.util.values import leaves_in, structure_of
+from fxquant.util.interrupts import undone_by
+from fxquant.util.torch_private import buffer_table, write_count
+from fxquant.util.values import leaves_in, structure_of, tensors_in
 
 _MANY_CALLS = 100_003  # a prime, so that a counter does not come round to where it was
 
@@ -40,17 +42,21 @@ class Watch:
         self.moved |= dict.fromkeys(_changed(self.initial, _buffers_of(self.simulation.model)))
 
     def conclude(self, example: Call, first: Result) -> State:
-        """Calls the example again. Only what changes the outputs counts as state."""
+        """Calls the example again. Only what can change the outputs counts as state."""
         simulation, model = self.simulation, self.simulation.model
         buffers, numbers = _copies(_buffers_of(model)), _copies(_numbers(model))
-        generator = torch.get_rng_state()
+        generator, marks = torch.get_rng_state(), _write_marks(model)
         is_steady = _same(first, simulation.attempt(example))
         self.note()
         counters = _changed(numbers, _numbers(model))
         moving = _changed(buffers, _buffers_of(model))
-        if is_steady and not counters and not moving:
+        written = [*moving, *_written_since(marks, model)]
+        if is_steady and not counters and not written:
             return State()
         try:
+            # A delay line or a running maximum may change no output in the calls that are tried.
+            if is_carried := self._can_reach_outputs(written, example):
+                self.moved |= dict.fromkeys(written)
             if not is_steady and not generator.equal(torch.get_rng_state()):
                 return self._in_buffers()._replace(is_random=True)
             if not is_steady:
@@ -62,7 +68,7 @@ class Watch:
                 attributes[name] = _much_later(numbers.get(path), attributes[name])
             if (counters or not is_steady) and not _same(first, simulation.attempt(example)):
                 return State(Memory.ELSEWHERE, tuple(counters))
-            if is_steady:
+            if is_steady and not is_carried:
                 now = _buffers_of(model)
                 swap_buffers(model, {p: _much_later(buffers.get(p), now[p]) for p in moving})
                 if not moving or _same(first, simulation.attempt(example)):
@@ -70,6 +76,19 @@ class Watch:
             return self._in_buffers()
         finally:
             simulation.reset()
+
+    def _can_reach_outputs(self, paths: list[str], example: Call) -> bool:
+        if not paths:
+            return False
+        scout = self.simulation.twin()
+        scout.attempt(example)  # which makes any buffer that is made on first use
+        influence = Influence(tensors_in([_buffers_of(scout.model).get(path) for path in paths]))
+        with undone_by(influence.stop):
+            influence.start()
+            result = scout.attempt(example, lambda _, x, usual: usual(x))
+        return result is not None and (
+            influence.is_read_by_python or influence.reaches(result.outputs)
+        )
 
     def _in_buffers(self) -> State:
         now = _buffers_of(self.simulation.model)
@@ -92,6 +111,16 @@ def _buffers_of(model: nn.Module) -> dict[str, Any]:
         for prefix, module in _users_modules(model)
         for name, buffer in buffer_table(module).items()
     }
+
+
+def _write_marks(model: nn.Module) -> dict[str, tuple[Tensor, int]]:
+    buffers = _buffers_of(model).items()
+    return {path: (b, write_count(b)) for path, b in buffers if b is not None}
+
+
+def _written_since(marks: dict[str, tuple[Tensor, int]], model: nn.Module) -> list[str]:
+    now = _buffers_of(model)
+    return [p for p, (b, count) in marks.items() if now.get(p) is not b or write_count(b) != count]
 
 
 def _numbers(model: nn.Module) -> dict[str, Any]:

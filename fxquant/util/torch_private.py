@@ -315,6 +315,11 @@ def argument_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
 
 
+def write_count(tensor: Tensor) -> int:
+    """It grows with each write in place. A tensor made in inference mode does not count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def cpu_has_vnni() -> bool:
     return torch.cpu._is_vnni_supported()
 

@@ -84,9 +84,38 @@ def test_what_no_file_holds_is_refused(function, message, tmp_path):
     fxquant.export(model, tmp_path / "m.pt", X)  # which holds the model itself
 
 
-@pytest.mark.parametrize("function", [remember_in_buffer, count_in_buffer])
+def delay(m, x):
+    late = m.h[0].clone()
+    m.h.copy_(torch.cat((m.h[1:], x.mean()[None])))
+    return m.fc(x) + late
+
+
+def running_peak(m, x):
+    m.h.clamp_(min=x.abs().max().detach().clamp(min=100))
+    return m.fc(x) / m.h
+
+
+def test_a_buffer_that_is_overwritten_or_only_counts_is_no_state(tmp_path):
+    def forward(m, x):
+        m.count += 1
+        m.scratch.copy_(x.mean(0))
+        return m.fc(x + m.scratch + torch.zeros_like(m.count))
+
+    model = converted(forward, buffers=["count", "scratch"], target="onnxruntime")
+    fxquant.export(model, file := tmp_path / "m.onnx", X)
+    assert [each.name for each in onnx.load(file).graph.input] == ["x"]
+
+
+def test_a_squeezed_batch_of_one_is_noted(tmp_path):
+    model = converted(lambda m, x: m.fc(x).squeeze(0), target="onnxruntime")
+    with pytest.warns(ExportWarning, match="batch 1 the model squeezes an axis"):
+        fxquant.export(model, tmp_path / "m.onnx", X[:4], dynamic_batch=True)
+
+
+@pytest.mark.parametrize("function", [remember_in_buffer, count_in_buffer, delay, running_peak])
 def test_a_buffer_that_reaches_an_output_is_an_input_of_the_file(function, tmp_path):
     model = converted(function, buffers=["h"], target="onnxruntime")
+    model.h.fill_(100 if function is running_peak else 0)
     fxquant.export(model, file := tmp_path / "m.onnx", X)
     assert [each.name for each in onnx.load(file).graph.input] == ["x", "state.h"]
 

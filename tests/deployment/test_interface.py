@@ -99,6 +99,14 @@ def test_an_axis_that_the_code_fixes_is_refused_with_its_line(file):
     assert not file.exists()
 
 
+def test_first_axes_of_different_sizes_are_free_apart(file):
+    model = Net(lambda m, x: m.layer(x[0]) @ m.layer(x[1]).T, layer=nn.Linear(12, 4))
+    model = converted(model, example := ([FRAMES[0], FRAMES[1, :3]],))
+    fxquant.export(model, file, example, dynamic_batch=True)
+    feed = {"x_0": FRAMES[1, :2], "x_1": FRAMES[0, :5]}
+    assert sqnr(model(list(feed.values())), run(file, feed)["output"]) > 30
+
+
 def test_dynamic_size_that_frees_nothing_says_so(file):
     model = converted(nn.Linear(12, 4), FRAMES[0])
     with pytest.warns(UserWarning, match="dynamic_size frees no axis"):
@@ -200,11 +208,12 @@ def cache_argument(model):
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
-def test_one_file_reads_a_prompt_and_decodes_with_its_cache(file, recwarn):
+@pytest.mark.parametrize("past", [6, 8])
+def test_one_file_reads_a_prompt_and_decodes_with_its_cache(past, file, recwarn):
     model = converted(llama(), {"input_ids": IDS, "attention_mask": torch.ones_like(IDS)})
-    model(IDS[:, :6], **{cache_argument(model): (cache := transformers.DynamicCache())})
+    model(IDS[:, :past], **{cache_argument(model): (cache := transformers.DynamicCache())})
     before = copy.deepcopy(cache)
-    example = {"input_ids": IDS[:, 6:], "attention_mask": torch.ones_like(IDS)}
+    example = {"input_ids": IDS[:, past:], "attention_mask": torch.ones_like(IDS)}
     options = {"dynamic_batch": True, "dynamic_size": True, "output_names": "auto"}
     fxquant.export(model, file, example | {cache_argument(model): cache}, **options)
     assert cache.layers[1].values.equal(before.layers[1].values)

@@ -360,3 +360,9 @@ def test_where_accelerate_keeps_the_forward():
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
     assert vars(model)[private.FORWARD_UNDER_AUTOCAST].__func__ is nn.Linear.forward
+
+
+def test_a_write_through_a_view_is_counted():
+    before = private.write_count(x := torch.zeros(2))
+    x[0] = 0
+    assert private.write_count(x) == before + 1

@@ -72,13 +72,10 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     """The model; and for each node that should become an integer kernel, its op in the plan."""
     if job.target.rounding != "half_even":
         raise ExportError(f"ONNX cannot round '{job.target.rounding}'. Export to .json.")
-    is_for_openvino, inputs = job.target.runtime == "openvino", job.inputs
+    is_for_openvino = job.target.runtime == "openvino"
     axes, opset = job.dynamic_axes, opsets.checked(job.options["opset"])
-    is_batch = [free.get(0) == "batch" for free in axes]
-    if all(is_batch) and all(len(t) == 1 for t in inputs):
-        inputs = tuple(torch.cat((t, t)) for t in inputs)  # torch 2.9 takes a 1 for a constant
     with recurrence.KeptWhole():
-        program = job.capture(axes, None if is_for_openvino else layers.respell, inputs)
+        program = job.capture(axes, None if is_for_openvino else layers.respell)
     try:
         with capture.quiet():
             program = translation.without_idle_squeezes(translation.with_means(program))
