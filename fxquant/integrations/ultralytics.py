@@ -193,9 +193,10 @@ def export(
         "batch": batch,
         "imgsz": [height, width],
         "channels": channels,
-        "end2end": getattr(network, "end2end", False),
         "args": {"batch": batch, "dynamic": False, "nms": False},
     } | {key: getattr(network, key) for key in ("kpt_shape", "kpt_names") if hasattr(network, key)}
+    if getattr(network, "end2end", False):  # Ultralytics 8.4.0 takes the text "False" for true
+        metadata["end2end"] = True
     generator = torch.Generator().manual_seed(0)
     deployment.export(
         convert(model),
