@@ -34,6 +34,10 @@ def kernels_in(model: openvino.CompiledModel, labels: Mapping[str, str]) -> list
         if ops and kind in _ELEMENTWISE:
             # These always work in float registers. What integers save there is memory traffic.
             precisions.append(node.get_output_element_type(0).get_type_name())
+        if ops and kind == "Subgraph":
+            # With AVX-512 one may hold a quantizer and the int8 matrix products after it. Its
+            # precision is then given as that of its float input.
+            precisions += [each.get_element_type().get_type_name() for each in node.inputs()]
         kernels.append(Kernel(kind, any(each in _BYTES for each in precisions), ops))
         for op in ops:
             missing.pop(op, None)
