@@ -9,6 +9,7 @@ import logging
 import operator
 import warnings
 from collections.abc import Callable
+from types import UnionType
 from typing import Any
 
 import torch
@@ -60,7 +61,8 @@ def _classes(machine: Machine, classes: Any) -> Any:
     """One class, or a flat tuple of them. A union, or ``typing.List``, gives its classes."""
     if not isinstance(classes, type):
         members = machine.view(classes) if type(classes) is tuple else None
-        if members is None and isinstance(origin := getattr(classes, "__origin__", None), type):
+        origin = getattr(classes, "__origin__", None)  # from 3.14 on, a union has a class there
+        if members is None and isinstance(origin, type) and origin is not UnionType:
             return origin
         each = [_classes(machine, m) for m in (classes.__args__ if members is None else members)]
         return tuple(c for found in each for c in (found if type(found) is tuple else [found]))
