@@ -51,7 +51,7 @@ def output_names(value: Any, example: Call, given: object = None) -> list[str]:
             fixed[index] = f"{key_values.PRESENT}.{path[1]}"
         else:
             paths.append(path)
-    count = len(example.results(value)) - len(fixed)
+    count = len(paths)
     names = [f"output_{index}" for index in range(count)] if count > 1 else ["output"] * count
     if isinstance(given, str) and given == "auto":
         has_word = [any(isinstance(part, str) for part in path) for path in paths]

@@ -15,7 +15,7 @@ from fxquant.errors import ExportError
 
 WITH_INT4 = 21
 _KNOWN = range(17, 24)
-_RENAMED_MODES = {b"linear": "bilinear", b"cubic": "bicubic"}  # GridSample's, before 20
+_RENAMED_MODES = {"linear": "bilinear", "cubic": "bicubic"}  # GridSample's, before 20
 
 
 def checked(opset: object) -> int:
@@ -50,7 +50,7 @@ def _step_back(node: ir.Node, opset: int) -> None:
         node.attributes.pop("num_outputs", None)  # it then splits evenly, or fails to run
     elif node.op_type == "GridSample" and old.since_version < 20:
         mode = node.attributes.get_string("mode", "linear")
-        node.attributes["mode"] = ir.AttrString("mode", _RENAMED_MODES.get(mode.encode(), mode))
+        node.attributes["mode"] = ir.AttrString("mode", _RENAMED_MODES.get(mode, mode))
     for name in node.attributes.keys() - old.attributes.keys():
         default, value = new.attributes[name].default_value, node.attributes.pop(name).value
         value = value.encode() if isinstance(value, str) else value

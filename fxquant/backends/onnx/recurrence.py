@@ -8,7 +8,8 @@ from onnxscript import opset21 as op
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-Value = Any
+from fxquant.backends.onnx.translation import Value
+
 # For each of ONNX's gates, its place among torch's.
 _GATES = {"lstm": (0, 3, 1, 2), "gru": (1, 0, 2), "rnn_tanh": (0,), "rnn_relu": (0,)}
 _KINDS = {getattr(torch, kind): kind for kind in _GATES}
