@@ -19,7 +19,7 @@ _IMAGE_AXES = ("depth", "height", "width")
 
 
 class GuessedName(str):
-    """Of an axis that a flag frees. Two that have it may still differ in size."""
+    """One that the user has not chosen. Two axes that have it may still differ in size."""
 
 
 def input_names(model: nn.Module, example: Call, given: object = None) -> list[str]:
@@ -57,7 +57,7 @@ def output_names(value: Any, example: Call, given: object = None) -> list[str]:
         has_word = [any(isinstance(part, str) for part in path) for path in paths]
         names = [_joined(p) if own else n for p, own, n in zip(paths, has_word, names, strict=True)]
     else:
-        names = _renamed(names, given, "output")
+        names = _renamed(list(map(GuessedName, names)), given, "output")
     return _merged(names, fixed) + [f"next_state.{path}" for path in example.state]
 
 

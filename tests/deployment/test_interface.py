@@ -132,6 +132,11 @@ def test_outputs_are_named_as_the_model_names_them(wrap, names, file):
     assert list(ends(file)[1]) == names
 
 
+def test_by_default_a_returned_input_and_a_repeated_output_keep_their_released_names(file):
+    fxquant.export(linear(lambda m, x: ((y := m.layer(x)), x, y)), file, FRAMES)
+    assert [each.name for each in onnx.load(file).graph.output] == ["output_2", "x", "output_2"]
+
+
 def test_names_reach_the_other_formats(tmp_path):
     model = converted(nn.Linear(12, 4), FRAMES[0], target="openvino")
     names = {"input_names": ["in"], "output_names": ["out"]}

@@ -31,10 +31,12 @@ def name_ends(
     axes: Sequence[Mapping[int, str]],
 ) -> None:
     graph = model.graph
-    outputs = outputs or [f"output_{index}" for index in range(len(graph.outputs))]
+    outputs = outputs or [GuessedName(f"output_{index}") for index in range(len(graph.outputs))]
+    # By default a returned input keeps its name, and a repeated output has its last one.
+    are_chosen = not all(isinstance(name, GuessedName) for name in outputs)
     for index, (value, name) in enumerate(zip(list(graph.outputs), outputs, strict=True)):
         # A value has one name, and this one has its own already.
-        if value.producer() is None or value in graph.outputs[:index]:
+        if are_chosen and (value.producer() is None or value in graph.outputs[:index]):
             graph.append(copy := ir.node("Identity", [value], name=f"Identity_output{index}"))
             copy.outputs[0].shape, copy.outputs[0].type = value.shape, value.type
             graph.outputs[index] = value = copy.outputs[0]
