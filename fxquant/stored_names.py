@@ -35,6 +35,8 @@ NAMES = {
     "passing forward": "preparation.wrappers:_PassOn",
     "uncompiled wrapper": "preparation.wrappers:_Uncompiled",
     "parts": "prepared.parts:Parts",
+    "entry": "deployment.entry:Entry",
+    "unrounded": "conversion.extraction:Unrounded",
     "store": "prepared.store:Store",
     "usage": "prepared.usage:Usage",
     "weight": "prepared.weights:Weight",

@@ -24,7 +24,7 @@ from fxquant.util.torch_private import (
     refresh_rnn_weights,
 )
 
-_TABLE = "_fxquant_weights"
+_TABLE, _ANCHOR = "_fxquant_weights", "fxquant_anchor"
 
 
 @dataclass(eq=False)
@@ -130,4 +130,28 @@ def _install(module: nn.Module, name: str, weight: _Dequantized) -> None:
     vars(module).setdefault(_TABLE, {})[name] = weight
     if parameter is not None and next(module.parameters(), None) is None:
         # Models ask next(self.parameters()) for their device and dtype.
-        parameter_table(module)["fxquant_anchor"] = nn.Parameter(parameter.new_empty(0))
+        parameter_table(module)[_ANCHOR] = nn.Parameter(parameter.new_empty(0))
+
+
+def restore_float_weights(model: nn.Module) -> dict[str, str]:
+    """Make parameters of the integers again, in a bare copy. Gives each one's layer, by path."""
+    layers, tied = {}, dict[str, nn.Parameter]()
+    for path, module in model.named_modules():
+        parameter_table(module).pop(_ANCHOR, None)
+        for name, weight in vars(module).pop(_TABLE, {}).items():
+            layers[f"{path}.{name}".lstrip(".")] = weight.layer.name
+            if weight.layer.name not in tied:
+                tied[weight.layer.name] = nn.Parameter(weight.tensor().detach().contiguous())
+            parameter_table(module)[name] = tied[weight.layer.name]
+        if isinstance(module, nn.RNNBase):
+            refresh_rnn_weights(module)
+    return layers
+
+
+def use_corrected_biases(model: nn.Module) -> None:
+    """Has Python code read the biases that calibration has corrected, as graphs do. In a copy."""
+    for module in model.modules():
+        weight, table = vars(module).get(_TABLE, {}).get("weight"), parameter_table(module)
+        bias = weight.layer.bias if weight and weight.row_factor is None else None
+        if bias is not None and "bias" in table:
+            table["bias"] = nn.Parameter(bias.to(weight.layer.dtype))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.analysis.accuracy import warn_if_ruined
-from fxquant.deployment import interface, key_values, notes, registry
+from fxquant.deployment import entry, interface, key_values, notes, registry
 from fxquant.deployment.agreement import check_agreement, on_tensors
 from fxquant.deployment.call import Call
 from fxquant.deployment.execution import warn_of_float_layers
@@ -18,9 +18,9 @@ from fxquant.deployment.exporters import ONE_AT_A_TIME
 from fxquant.deployment.lowered import Lowered, compile_checked
 from fxquant.deployment.protocol import BackendJob
 from fxquant.deployment.registry import Installed
-from fxquant.errors import ExportError, ModelError
+from fxquant.errors import ExportError
 from fxquant.layers.integer import IntegerLayer
-from fxquant.prepared.parts import Parts, parts_of
+from fxquant.prepared.parts import parts_of
 from fxquant.util import files
 from fxquant.util.copying import structural_copy
 from fxquant.util.files import FilePath
@@ -40,12 +40,13 @@ def export(
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | Literal["auto"] | None = None,
     opset: int | None = None,
+    method: str = "forward",
     **options: Any,
 ) -> None:
     """Write a converted model, once the file has been run and compared with it.
 
     Args:
-        converted: What ``convert`` returned.
+        converted: What ``convert`` returned, or any module inside it.
         path: Its suffix picks the format.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments.
         dynamic_batch: Free each input's first axis.
@@ -57,6 +58,7 @@ def export(
         output_names: In place of ``output``, or ``output_0`` and so on. With "auto", the keys and
             field names of what the model returns.
         opset: ONNX's operator set, from 17 to 23. By default 21.
+        method: The method to write in place of the forward.
         options: Any that the back end of another package declares.
 
     Raises:
@@ -74,13 +76,20 @@ def export(
         >>> folder = pathlib.Path(tempfile.mkdtemp())
         >>> fxquant.export(fxquant.convert(prepared), folder / "model.onnx", x, dynamic_batch=True)
     """
-    parts, example = _checked(converted, example_inputs, "export")
+    (parts, inner), example = entry.locate(converted, "export"), _call_of(example_inputs)
     path = files.user_path(path)
     installed = registry.for_file(path, parts.target)
     model = parts.root
-    if not installed.holds_model:
-        args, kwargs = key_values.opened((example.args, example.kwargs))
-        model, example = _without_bfloat16(model, Call(args, kwargs).map(_on_host))
+    if not installed.backend.holds_model:
+        example = Call(*key_values.opened((example.args, example.kwargs))).map(_on_host)
+        with ONE_AT_A_TIME:
+            model = entry.as_model(parts, inner, method, example)
+        model, example = _without_bfloat16(model, example)
+    elif inner or method != "forward":
+        raise ExportError(
+            f"{path}: a {path.suffix} file holds the whole model, with its methods. Export that, "
+            "or write this part to another format, such as .onnx."
+        )
     with ONE_AT_A_TIME:
         expected = Expectation(model, example)
     flags = {
@@ -102,7 +111,7 @@ def export(
             installed.importing(f"Writing {path.suffix} files"),
             files.staged(path, lambda companion: installed.backend.owns(companion, path)) as place,
         ):
-            if not installed.holds_model:
+            if not installed.backend.holds_model:
                 expected.complete()
                 expected.follow_state(())
             _write_checked(installed, _job(model, expected, options), expected, place)
@@ -113,15 +122,16 @@ def export(
         ) from error
 
 
-def lower(converted: nn.Module, example_inputs: Any) -> nn.Module:
+def lower(converted: nn.Module, example_inputs: Any, *, method: str = "forward") -> nn.Module:
     """Return a module that is called like the model, and runs on the target's runtime.
 
     It has its own copy of the model's state, and any thread may call it.
 
     Args:
-        converted: What ``convert`` returned.
+        converted: What ``convert`` returned, or any module inside it.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments. The runtime
             is checked on it, and on inputs of its shapes from the calibrated ranges.
+        method: The method to lower in place of the forward.
 
     Raises:
         ExportError: The runtime cannot run the model, or disagrees with it.
@@ -136,23 +146,21 @@ def lower(converted: nn.Module, example_inputs: Any) -> nn.Module:
         >>> fxquant.lower(fxquant.convert(prepared), x)(x).shape
         torch.Size([8, 2])
     """
-    parts, example = _checked(converted, example_inputs, "lower")
+    (parts, inner), example = entry.locate(converted, "lower"), _call_of(example_inputs)
     example = dataclasses.replace(example, opens_objects=True)
     with ONE_AT_A_TIME:
-        compilation = compile_checked(parts.root, Expectation(parts.root, example))
+        model = entry.as_model(parts, inner, method, example)
+        compilation = compile_checked(model, Expectation(model, example))
         warn_of_float_layers(compilation.job, compilation.installed.backend, compilation.run)
-        warn_if_ruined(parts.root, example)
+        warn_if_ruined(model, example)
         if isinstance(compilation.run, nn.Module):
             return compilation.run
-        return Lowered(parts.root, example, compilation)
+        return Lowered(model, example, compilation)
 
 
-def _checked(converted: nn.Module, example_inputs: object, caller: str) -> tuple[Parts, Call]:
-    parts = parts_of(converted, caller)
-    if not parts.store.is_converted:
-        raise ModelError(f"{caller}() got a prepared model. Pass it fxquant.convert(prepared).")
+def _call_of(example_inputs: object) -> Call:
     given = Arguments.of(example_inputs)
-    return parts, Call(given.args, given.kwargs).map(_on_host)
+    return Call(given.args, given.kwargs).map(_on_host)
 
 
 def _on_host(tensor: Tensor) -> Tensor:

@@ -21,7 +21,11 @@ from fxquant.util.values import leaves_in, objects_with_tensors, structure_of, t
 # A model with more weights and rounded values than this gets fewer inputs.
 _LARGE = 5e7
 _STREAMED_CALLS = 5
-_REJECTED = "The model rejects example_inputs. Give what you would call it with."
+
+
+def rejection(error: Exception) -> Exception:
+    advice = "The model rejects example_inputs. Give what you would call it with."
+    return also_a(error, ModelError, advice)
 
 
 class Expectation:
@@ -34,7 +38,7 @@ class Expectation:
         except FallbackWarning as warning:
             raise ExportError(f"On these example inputs, {warning}") from None
         except Exception as error:  # noqa: BLE001 - it is raised, with one more class
-            raise also_a(error, ModelError, _REJECTED) from None
+            raise rejection(error) from None
         self.values = self.simulation.control.values  # how many a run rounds
         self.is_large = self.values + self.simulation.weights > _LARGE
         self.results: list[tuple[Call, Result]] = [(example, self.first)]

@@ -11,7 +11,7 @@ from fxquant.deployment import key_values
 from fxquant.deployment.call import Call
 from fxquant.deployment.key_values import KeyValues
 from fxquant.errors import ExportError, suggest
-from fxquant.prepared.parts import parts_of
+from fxquant.trace.signature import Signature
 from fxquant.util.values import tensors_in
 
 Axes = dict[int, str]
@@ -24,7 +24,7 @@ class GuessedName(str):
 
 def input_names(model: nn.Module, example: Call, given: object = None) -> list[str]:
     """``given`` replaces the names of the first arguments' tensors. A cache keeps its own."""
-    parameters = parts_of(model, "export").regions[""].signature.names
+    parameters = Signature(model.forward).names
     named = {
         parameters[i] if i < len(parameters) else f"input{i}": v for i, v in enumerate(example.args)
     }

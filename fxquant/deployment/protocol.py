@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fxquant.deployment import capture, interface, labels, sizes
+from fxquant.deployment import capture, detours, interface, labels, sizes
 from fxquant.deployment.call import Call
 from fxquant.errors import ExportError
 from fxquant.prepared.parts import parts_of
@@ -111,7 +111,8 @@ class BackendJob:
             if edit is not None:
                 edit(model)
             labels.label_when_captured(model)
-            return capture.capture(model, example, dynamic_axes)
+            with detours.taken(model):
+                return capture.capture(model, example, dynamic_axes)
 
         example = Call.like(self._example)
         if inputs is not None:
@@ -135,6 +136,8 @@ class Backend(abc.ABC):
         options: The keyword arguments of ``export`` that it takes, with their defaults.
         extra: The extra of its package that installs its runtime.
         rounding_modes: Those that its targets may have.
+        holds_model: Its files store ``job.model`` itself, not a graph. It then gets the model and
+            the example as they are: in bfloat16, with a cache, and with state in any place.
 
     Example:
         >>> import torch, fxquant
@@ -151,6 +154,7 @@ class Backend(abc.ABC):
     options: ClassVar[Mapping[str, Any]] = MappingProxyType({})
     extra: ClassVar[str | None] = None
     rounding_modes: ClassVar[tuple[str, ...]] = ("half_even",)
+    holds_model: ClassVar[bool] = False
 
     @abc.abstractmethod
     def write(self, job: BackendJob, path: Path) -> Runner | None:

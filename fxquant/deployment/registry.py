@@ -25,11 +25,6 @@ class Installed:
     def is_built_in(self) -> bool:
         return self.package == _OWN_PACKAGE
 
-    @property
-    def holds_model(self) -> bool:
-        """Its file has the converted model itself, not a graph of it."""
-        return self.is_built_in and ".pt" in self.backend.suffixes
-
     @contextlib.contextmanager
     def importing(self, purpose: str) -> Iterator[None]:
         """A back end imports its runtime on use. This says what to install if it cannot."""

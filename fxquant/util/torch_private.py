@@ -342,3 +342,12 @@ def decomposed_quantization_ops() -> Any:
     import torch.ao.quantization.fx._decomposed  # registers them
 
     return torch.ops.quantized_decomposed
+
+
+PACK_SEQUENCE, PAD_SEQUENCE = torch._pack_padded_sequence, torch._pad_packed_sequence
+
+
+def assume(*conditions: Any) -> None:
+    """Tells ``torch.export`` what holds of sizes that depend on the data."""
+    for condition in conditions:
+        torch._check(condition)

@@ -247,3 +247,25 @@ def test_a_bfloat16_model_becomes_a_float32_file(file):
     fxquant.export(model, file, x)
     assert sqnr(model(-x).float(), run(file, {"input": -x.float()})["output"]) > 25
     assert model(x).dtype is torch.bfloat16
+
+
+class Tagger(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.first, self.layer = nn.Linear(12, 8), layer
+
+    def forward(self, frames, lengths):
+        rnn = nn.utils.rnn
+        packed = rnn.pack_padded_sequence(self.first(frames), lengths, True, enforce_sorted=False)
+        states, last = self.layer(packed._replace(data=packed.data.tanh()))
+        padded = rnn.pad_packed_sequence(states, True, padding_value=-1)[0]
+        return padded, states.data, last[0]
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM(8, 4, 2, bidirectional=True), nn.GRU(8, 4)], ids=str)
+def test_packed_sequences_take_any_batch_and_lengths(layer, file):
+    model = converted(Tagger(layer), example := (FRAMES, torch.tensor([4, 7])))
+    fxquant.export(model, file, example, dynamic_axes={"frames": TIME, "lengths": {0: "batch"}})
+    feed = {"frames": torch.randn(3, 11, 12), "lengths": torch.tensor([2, 9, 5])}
+    for wanted, got in zip(model(**feed), run(file, feed).values(), strict=True):
+        assert wanted.shape == got.shape and sqnr(wanted, got) > 35

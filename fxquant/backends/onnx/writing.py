@@ -7,8 +7,10 @@ import onnx_ir.passes.common
 import onnxscript.optimizer
 import torch
 from google.protobuf.message import DecodeError
+from torch import nn
 
 from fxquant.backends.onnx import (
+    detection,
     execution,
     kernels,
     layers,
@@ -19,7 +21,7 @@ from fxquant.backends.onnx import (
     session,
     translation,
 )
-from fxquant.deployment import capture
+from fxquant.deployment import capture, detours
 from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
 from fxquant.errors import ExportError, first_line
 from fxquant.spec.targets import Target
@@ -74,8 +76,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
         raise ExportError(f"ONNX cannot round '{job.target.rounding}'. Export to .json.")
     is_for_openvino = job.target.runtime == "openvino"
     axes, opset = job.dynamic_axes, opsets.checked(job.options["opset"])
-    with recurrence.KeptWhole():
-        program = job.capture(axes, None if is_for_openvino else layers.respell)
+    program = _captured(job, is_for_openvino)
     try:
         with capture.quiet():
             program = translation.without_idle_squeezes(translation.with_means(program))
@@ -84,7 +85,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
                 program,
                 input_names=job.input_names,
                 opset_version=translation.OPSET,
-                custom_translation_table=translation.TABLE | recurrence.TABLE,
+                custom_translation_table=translation.TABLE | recurrence.TABLE | detection.TABLE,
                 optimize=False,
                 verbose=False,
             )
@@ -114,6 +115,16 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     naming.name_ends(exported.model, job.input_names, job.options["output_names"], axes)
     exported.model.metadata_props.update(job.options["metadata"] or {})
     return exported.model, {str(node.name): op for node, op in labelled.items() if node.graph}
+
+
+def _captured(job: BackendJob, is_for_openvino: bool) -> torch.export.ExportedProgram:
+    def edit(model: nn.Module) -> None:
+        recurrence.skip_size_checks(model)
+        if not is_for_openvino:
+            layers.respell(model)
+
+    with recurrence.KeptWhole(), detours.when_captured(detection.detours()):
+        return job.capture(job.dynamic_axes, edit)
 
 
 def _simplify(model: ir.Model) -> None:

@@ -13,6 +13,7 @@ from fxquant.prepared.parts import parts_of
 
 class X86(Backend):
     suffixes = portable_suffixes = (".pt",)
+    holds_model = True
     # The file holds no shapes, so it has each axis free anyway.
     options = MappingProxyType(
         {"dynamic_batch": False, "dynamic_size": False, "dynamic_axes": None}
