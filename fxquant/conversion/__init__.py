@@ -51,7 +51,7 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
     parts = parts_of(model, "convert")
     parts.step.keeper = None
     with interrupts.restoring(), torch.no_grad():
-        set_mode(model.cpu(), False)
+        set_mode(_on_cpu(model), False)
         parts.recipe = recipes.recipe_of(parts)
         built = [region for region in parts.regions.values() if region.variants]
         if baking.bake_computed_weights(model):  # the graphs still compute those weights
@@ -74,6 +74,14 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
     for parameter in model.parameters():
         parameter.detach_()
     return model  # type: ignore[return-value]
+
+
+def _on_cpu(model: nn.Module) -> nn.Module:
+    """``cpu()`` misses the tensors that a forward has cached in plain attributes."""
+    for module in model.cpu().modules():
+        own = vars(module)
+        own.update({k: v.cpu() for k, v in own.items() if torch.is_tensor(v) and not v.is_meta})
+    return model
 
 
 def _finish(parts: Parts) -> None:
