@@ -24,15 +24,15 @@ _RECALIBRATE = "fxquant.calibrate(prepared, loader) on inputs preprocessed as in
 
 
 class Excerpt(NamedTuple):
-    """Two typical rows of a batch, for a model that is slow enough for each row to count."""
+    """A few rows of the data."""
 
-    call: Call
-    norms: list[Tensor]  # the `row_norms` that they had within their batch
+    calls: Sequence[Call]
+    norms: Sequence[Tensor] = ()  # the `row_norms` that they had within their batch, if known
 
     def stands_for_batch(self, outputs: list[Tensor]) -> bool:
         """Not if rows affect each other, or the model keeps state or draws numbers."""
         alone = row_norms(outputs)
-        return len(alone) == len(self.norms) and all(
+        return 0 < len(alone) == len(self.norms) and all(
             a.shape == b.shape and a.allclose(b, rtol=1e-3, atol=0)
             for a, b in zip(alone, self.norms, strict=True)
         )
@@ -65,40 +65,34 @@ def _leniency(census: Census) -> float:
 
 
 def warn_if_ruined_by_calibration(
-    root: nn.Module,
-    glance: Sequence[Call],
-    whole: Sequence[Call],
-    excerpt: Excerpt | None,
-    budget: float,
+    root: nn.Module, excerpts: Sequence[Excerpt], whole: Sequence[Call], budget: float
 ) -> None:
-    """``glance`` is a few rows of the data, or none if the excerpt is all that can be afforded.
+    """The excerpts get ever smaller. The first can clear the model, and any can condemn it.
 
-    ``whole`` is run only if those look ruined and leave a doubt. ``budget`` counts trials.
+    ``whole`` is run only if they leave a doubt. ``budget`` counts trials.
     """
     where = "the calibration data"
     with _saying_if_incomparable(f"on {where}"):
-        quick = None
+        ruined: list[tuple[Trials, Fidelity]] = []
         # Rows that were cut out of a batch may be no valid input.
         with contextlib.suppress(Incomparable):
-            if glance:
-                trials = Trials(root, glance, shares_copy=True)
-                if not (first := trials.fidelity()).is_ruined():
+            for excerpt in excerpts:
+                trials = Trials(root, excerpt.calls, shares_copy=True)
+                census = Census(trials.store, trials.guesses_weights)
+                fidelity = trials.fidelity(watch=census if excerpt.norms else None)
+                if fidelity.is_ruined():
+                    ruined.append((trials, fidelity))
+                elif not ruined:
                     return
-                quick = trials, first
-            if excerpt is not None:
-                trials = Trials(root, [excerpt.call], shares_copy=True)
-                fidelity, census = _with_census(trials)
-                if not (quick or fidelity.is_ruined()):
-                    return
-                shown = quick[1] if quick else fidelity
-                quick = (trials, fidelity) if fidelity.is_ruined() else quick
-                is_sure = fidelity.is_plainly_ruined and shown.is_plainly_ruined
-                if is_sure and excerpt.stands_for_batch(trials.reference[0]):
-                    _warn_of_ruin(where, shown, census, (trials, fidelity), 0, budget)
+                is_plain = fidelity.is_plainly_ruined and all(
+                    f.is_plainly_ruined for _, f in ruined
+                )
+                if is_plain and excerpt.stands_for_batch(trials.reference[0]):
+                    _warn_of_ruin(where, ruined[0][1], census, (trials, fidelity), 0, budget)
                     return
         fidelity, census = _with_census(trials := Trials(root, whole))
         if fidelity.is_ruined():
-            quick = _repeatable(*quick or (trials, fidelity))
+            quick = _repeatable(*ruined[-1] if ruined else (trials, fidelity))
             _warn_of_ruin(where, fidelity, census, quick, 0, budget)
 
 

@@ -95,26 +95,26 @@ class Sample:
         wanted = min(max(self.rows // _SHARE, free, 1), _MOST_ROWS)
         typical = _typical_first(self.kept)
         count = _row_count(typical[0].inputs) or 1
-        whole = glance = self._calls(typical[: max(1, wanted // count)])
+        whole = few = self._calls(typical[: max(1, wanted // count)])
         if count > max(wanted, 2):
             rows = torch.linspace(0, count - 1, 2 * max(wanted, 2) + 1)[1::2].round().long()
-            glance = [self._call_on_rows(typical[0], rows)]
+            few = [self._call_on_rows(typical[0], rows)]
         elif count == 1:
             whole = self._calls(typical)
         is_slow = bool(values_seen) and free < _FEWEST_ROWS
-        excerpt = self._excerpt(typical[0], count) if is_slow else None
-        if excerpt is not None and wanted < _FEWEST_ROWS:
-            glance = []
+        excerpts = [accuracy.Excerpt(few)]
+        if is_slow and (pair := self._typical_pair(typical[0], count)) is not None:
+            excerpts = [pair] if wanted < _FEWEST_ROWS else [*excerpts, pair]
         budget = self.rows / _ROWS_PER_TRIAL if is_slow else math.inf
-        accuracy.warn_if_ruined_by_calibration(self.root, glance, whole, excerpt, budget)
+        accuracy.warn_if_ruined_by_calibration(self.root, excerpts, whole, budget)
 
-    def _excerpt(self, kept: _Kept, count: int) -> accuracy.Excerpt | None:
+    def _typical_pair(self, kept: _Kept, count: int) -> accuracy.Excerpt | None:
         """The two rows whose outputs are nearest to the median size: a blank one looks ruined."""
         if count <= 2 or {len(norms) for norms in kept.norms} != {count}:
             return None
         ranks = torch.stack([norms.cpu() for norms in kept.norms]).argsort().argsort()
         rows = (ranks - (count - 1) / 2).abs().amax(0).argsort(stable=True)[:2]
-        return accuracy.Excerpt(self._call_on_rows(kept, rows), [n[rows] for n in kept.norms])
+        return accuracy.Excerpt([self._call_on_rows(kept, rows)], [n[rows] for n in kept.norms])
 
     def _call_on_rows(self, kept: _Kept, rows: Tensor) -> Call:
         inputs = _copied(kept.inputs, lambda t: t[rows.to(t.device)])
