@@ -27,7 +27,7 @@ class Histogram:
         self.low, self.high = min(self.low, low), max(self.high, high)
         if needs_counts and (largest := max(-low, high)) > 0:
             self.widen(2.0 ** math.ceil(math.log2(largest)))
-            counts = torch.histc(x.float(), _BINS, -self.reach, self.reach).cpu().double()
+            counts = _counts(x.float(), self.reach).cpu().double()
             # Zero is always exact, so the many zeros after a ReLU must not count as errors.
             counts[_BINS // 2] = counts[_BINS // 2 + 1]
             self.counts += counts
@@ -60,6 +60,14 @@ class Histogram:
             ends = centres[below >= tail][0].item(), centres[below >= 1 - tail][0].item()
             return min(ends[0], 0.0), max(ends[1], 0.0)
         return _least_squares(centres, counts, low, high, number_format)
+
+
+def _counts(x: Tensor, reach: float) -> Tensor:
+    if x.is_cpu:
+        return torch.histc(x, _BINS, -reach, reach)
+    # On CUDA, histc raises in deterministic mode.
+    bins = (x / reach).add_(1).mul_(_BINS // 2).int().clamp_(0, _BINS - 1)
+    return torch.bincount(bins.flatten(), minlength=_BINS)
 
 
 def _least_squares(

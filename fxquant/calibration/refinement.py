@@ -12,7 +12,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
 from fxquant.analysis import batches
@@ -122,7 +121,7 @@ def _apply_together(fit: LayerFit, quantizer: WeightQuantizer, ranks: Ranks) -> 
         fit.sums = [quantizer.fitted.new_zeros(shape) for shape in reports[fitter][1]]
     fit.count = sum(count for count, _ in reports)
     for each in fit.sums:
-        torch.distributed.all_reduce(each)
+        distributed.all_reduce(each, "SUM")
     with ranks.failing_together():
         if ranks.own == fitter:
             fit.apply()

@@ -4,10 +4,11 @@ That is one small all-reduce at the end of a backward pass, and another for lear
 rank never waits for the others at a point where the float model would not.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -37,7 +38,7 @@ def merge_ranges(store: Store, group: Any = None, has_data: bool = True) -> None
     # The largest of each: minus the low end, the high end, and whether the range is set.
     ends = signs * ends / ends[:, 2:].clamp_min(LEAST_WEIGHT)
     values = torch.cat((ends.flatten() * has_data, usage))
-    dist.all_reduce(values, dist.ReduceOp.MAX, group)
+    all_reduce(values, "MAX", group)
     ends = signs * values[: ends.numel()].view(-1, 3)
     torch_private.copy_each([*ranges, usage], [*ends.unbind(), values[ends.numel() :]])
 
@@ -46,7 +47,7 @@ def merge_ranges(store: Store, group: Any = None, has_data: bool = True) -> None
 def average_gradients(parameters: Sequence[Tensor], group: Any, has_data: bool) -> None:
     """As DistributedDataParallel does, but a parameter may have none."""
     own = [p.grad if has_data and p.grad is not None else torch.zeros_like(p) for p in parameters]
-    dist.all_reduce(flat := torch.cat(own) / dist.get_world_size(group), group=group)
+    all_reduce(flat := torch.cat(own) / dist.get_world_size(group), "SUM", group)
     for parameter, mean in zip(parameters, flat.split(list(map(len, own))), strict=True):
         parameter.grad = mean if has_data else parameter.grad
 
@@ -114,7 +115,7 @@ class FollowsDDP(Stored):
         if learned := self._learned_ranges():
             group = self.wrapper.process_group
             last = learned[0].new_tensor(dist.get_rank(group) if is_last_joiner else -1)
-            dist.all_reduce(last, dist.ReduceOp.MAX, group)
+            all_reduce(last, "MAX", group)
             broadcast(learned, int(last), group)
 
 
@@ -142,4 +143,20 @@ def enter_ddp(wrapper: DistributedDataParallel, model: nn.Module) -> None:
 
 def broadcast(tensors: Sequence[Tensor], rank: int, group: Any = None) -> None:
     for tensor in tensors:
-        dist.broadcast(tensor.detach(), group=group, group_src=rank)
+        with _sendable(tensor.detach(), group) as sent:
+            dist.broadcast(sent, group=group, group_src=rank)
+
+
+def all_reduce(tensor: Tensor, op: Literal["SUM", "MAX"], group: Any = None) -> None:
+    with _sendable(tensor, group) as sent:
+        dist.all_reduce(sent, getattr(dist.ReduceOp, op), group)
+
+
+@contextlib.contextmanager
+def _sendable(tensor: Tensor, group: Any) -> Iterator[Tensor]:
+    """NCCL takes no CPU tensors, and a model may be calibrated before it is moved."""
+    if not tensor.is_cpu or "cpu:" in (backends := dist.get_backend_config(group)):
+        yield tensor
+        return
+    yield (sent := tensor.to(backends.partition(":")[0]).contiguous())
+    tensor.copy_(sent)

@@ -21,6 +21,8 @@ from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import hidden_from_compiler, is_in_backward
 
 _UPDATES_TO_WAIT = 3
+# Each look waits for a device. If the first ones do not settle it, as in a float phase, few follow.
+_FIRST_LOOKS, _CALLS_PER_LOOK = 8, 100
 
 
 class Keeper(Protocol):
@@ -38,9 +40,17 @@ class OptimizerWatch(Owned, Stored):
     weights: WeightIndex
     last: list[float] | None = None
     updates: int = 0
+    calls = 0
+
+    def _to_data(self) -> dict[str, Any]:
+        return {name: value for name, value in super()._to_data().items() if name != "calls"}
 
     @hidden_from_compiler
     def is_settled(self, store: Store) -> bool:
+        self.calls += 1
+        is_due = self.calls <= _FIRST_LOOKS or not self.calls % _CALLS_PER_LOOK
+        if not (is_due or store.switches.values.is_cpu):
+            return False
         tensors = (weight.tensor() for weight in self.weights.all())
         trained = [tensor for tensor in tensors if tensor is not None and tensor.requires_grad]
         now = [_checksum(list(store.parameters())), _checksum(trained[-2:])]
@@ -108,4 +118,6 @@ class TrainingStep(Owned, Stored):
 
 
 def _checksum(tensors: Sequence[Tensor]) -> float:
-    return sum(float(tensor.detach().double().abs().sum()) for tensor in tensors)
+    """MPS has no float64."""
+    dtypes = (torch.float64 if t.is_cpu or t.is_cuda else torch.float32 for t in tensors)
+    return sum(float(t.detach().abs().sum(dtype=d)) for t, d in zip(tensors, dtypes, strict=True))

@@ -19,6 +19,7 @@ def sqnr(wanted, got):
     worst = math.inf
     for a, b in zip(tensors_in(wanted), tensors_in(got), strict=True):
         assert a.shape == b.shape
+        a, b = a.cpu(), b.cpu()
         if noise := (a.double() - b.double()).square().sum().item():
             signal = a.double().square().sum().item()
             worst = min(
