@@ -12,6 +12,8 @@ from fxquant.spec.number_format import PER_TENSOR, WHOLE, Block, NumberFormat, R
 # A tensor with one entry for each block, or a Python number for a single block on the host.
 Number = Any
 _SMALLEST_SCALE = 1e-12
+# In steps. A row's largest weight starts on the range's end, and has a gradient however it rounds.
+MARGIN = 2.0**-10
 
 
 class QParams(NamedTuple):
@@ -157,7 +159,8 @@ def fake_quantize(x: Tensor, qparams: QParams, number_format: NumberFormat) -> T
 def with_scale_gradient(x: Tensor, steps: Tensor, qparams: QParams, block: Block) -> Tensor:
     """``steps * scale``, with the gradients of LSQ for ``x`` and for the scale."""
     scale, lowest, highest = (spread(part, x, block) for part in qparams)
-    return StraightThrough.apply((x / scale).clamp(lowest, highest), steps) * scale
+    exact = (x / scale).clamp(lowest - MARGIN, highest + MARGIN)
+    return StraightThrough.apply(exact, steps) * scale
 
 
 def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | None, block: Block) -> Tensor:

@@ -76,3 +76,11 @@ def test_groups_of_weights_fold_and_convert_like_rows(options):
         assert sqnr(simulated, integer(x)) > 100 and integer.codes.unique().numel() <= 16
         scores.append(sqnr(norm(linear(x)), simulated))
     assert integer.scale.shape == (6, 3) and scores[1] > scores[0] + 6
+
+
+def test_a_value_on_the_end_of_a_learned_range_has_a_gradient():
+    x = torch.tensor([-3.5, -3, 1, 3, 3.5], requires_grad=True)
+    qparams = affine.QParams(torch.ones((), requires_grad=True), -3, 3)
+    steps = x.detach().round().clamp(-3, 3)
+    affine.with_scale_gradient(x, steps, qparams, PER_TENSOR).sum().backward()
+    assert x.grad.tolist() == [0, 1, 1, 1, 0]
