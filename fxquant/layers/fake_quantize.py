@@ -91,7 +91,7 @@ class SavingMask(torch.autograd.Function):
     ) -> Tensor:
         steps = affine.nearest_steps(x.float(), QParams(scale, lowest, highest), number_format)
         clipped = steps.clamp(lowest, highest)  # type: ignore[arg-type]
-        if torch.compiler.is_compiling():  # its CPU kernels store booleans one at a time
+        if torch.compiler.is_compiling() and x.is_cpu:  # there it stores booleans one at a time
             ctx.save_for_backward((1 - (clipped - steps).abs() * is_on).relu().bfloat16())
         else:
             ctx.save_for_backward((clipped == steps) >= is_on)

@@ -1,13 +1,15 @@
 """BatchNorm, as a layer needs it for folding."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from fxquant.util.torch_private import BatchNorm
+
+_STOCK = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 class Norm(Protocol):
@@ -43,8 +45,25 @@ def uses_batch_statistics(norm: Norm) -> bool:
     return norm.training and isinstance(norm, (BatchNorm, FunctionalNorm))
 
 
+def eps_of(norm: Norm) -> float:
+    return float(getattr(norm, "eps", 1e-5))
+
+
+def stand_in_for_bias(norm: Any) -> tuple[Tensor | None, float]:
+    """Batch statistics cancel a bias, which so shows in the running mean alone.
+
+    Adding it there, times the number returned, saves a pass over the layer's output. The tensor is
+    None where that would not come to the same.
+    """
+    if type(norm) in _STOCK and norm.training and norm.track_running_stats:
+        mean, momentum = norm.running_mean, norm.momentum
+        if momentum is not None and momentum < 1 and mean.dtype is torch.float32:
+            return mean, momentum / (1 - momentum)
+    return None, 0.0
+
+
 def factor_of(norm: Norm) -> Tensor:
-    factor = torch.rsqrt(norm.running_var.float() + getattr(norm, "eps", 1e-5))
+    factor = torch.rsqrt(norm.running_var.float() + eps_of(norm))
     return factor if norm.weight is None else factor * norm.weight
 
 

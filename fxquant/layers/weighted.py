@@ -21,6 +21,7 @@ from fxquant.spec.layout import Layout
 from fxquant.stored import Stored
 
 Options = Mapping[str, Any]  # the user's stride, padding and so on
+Operands = tuple[Tensor, Tensor | None]  # a weight and a bias
 # If a user patches these, the graph already holds what the patch does.
 _linear, _embedding = F.linear, F.embedding
 
@@ -170,27 +171,50 @@ class Layer(Stored, nn.Module):
         return self.run(call, self.switches.read()[0], outputs)
 
     def run(self, call: LayerCall, quantizing: Flag, outputs: slice | None = None) -> Tensor:
-        x, weight, bias, norm = call.input, call.weight, call.bias, call.norm
-        folds = quantizing is not False and (
-            norm is None
-            or not (batch_norm.uses_batch_statistics(norm) or x.dim() != self.layout.rank)
-        )
-        folds = folds and self.quantizer.is_rounding
-        if quantizing is not False:
-            rows, bias = self._rounded_operands(call, folds)
-            if quantizing is not True:
-                rows, bias = self._float_unless(quantizing, call, folds, rows, bias)
-            weight = self.layout.from_rows(rows).to(weight.dtype)
-            bias = None if bias is None else bias.to(weight.dtype)
-        if outputs is not None:
-            weight, bias = weight[outputs], None if bias is None else bias[outputs]
-        y = compute(self.layout, x, weight, bias, call.options)
-        if folds:
-            return y
-        y = y if norm is None else norm(y)
-        if quantizing is False or call.equalizer is None:
+        if quantizing is False:
+            return self._output(call, (call.weight, call.bias), False, outputs)
+        folds = self._folds(call)
+        weight, bias = self._operands(call, quantizing, folds)
+        # In eager mode, this write would spoil the backward pass of the BatchNorm's earlier calls.
+        if bias is not None and torch.compiler.is_compiling():
+            mean, share = self._stand_in_for_bias(call, folds)
+            if mean is not None:
+                mean.add_(share * bias.detach())
+                bias = None
+        y = self._output(call, (weight, bias), folds, outputs)
+        if folds or call.equalizer is None:
             return y
         return select(quantizing, call.smoothed_output(y), y)
+
+    def _folds(self, call: LayerCall) -> bool:
+        """Whether the operands are those of the deployed layer, with any BatchNorm in them."""
+        return self.quantizer.is_rounding and (
+            (norm := call.norm) is None
+            or not (batch_norm.uses_batch_statistics(norm) or call.input.dim() != self.layout.rank)
+        )
+
+    def _stand_in_for_bias(self, call: LayerCall, folds: bool) -> tuple[Tensor | None, float]:
+        """For a layer whose only bias is its correction."""
+        # With more axes or fewer, the BatchNorm's channels are not this layer's.
+        if folds or call.bias is not None or call.input.dim() != self.layout.rank:
+            return None, 0.0
+        return batch_norm.stand_in_for_bias(call.norm)
+
+    def _output(
+        self, call: LayerCall, operands: Operands, folds: bool, outputs: slice | None
+    ) -> Tensor:
+        weight, bias = operands
+        if outputs is not None:
+            weight, bias = weight[outputs], None if bias is None else bias[outputs]
+        y = compute(self.layout, call.input, weight, bias, call.options)
+        return y if folds or call.norm is None else call.norm(y)
+
+    def _operands(self, call: LayerCall, quantizing: Flag, folds: bool) -> Operands:
+        rows, bias = self._rounded_operands(call, folds)
+        if quantizing is not True:
+            rows, bias = self._float_unless(quantizing, call, folds, rows, bias)
+        dtype = call.weight.dtype
+        return self.layout.from_rows(rows).to(dtype), None if bias is None else bias.to(dtype)
 
     def _rounded_operands(self, call: LayerCall, folds: bool) -> tuple[Tensor, Tensor | None]:
         if not self.quantizer.is_rounding:

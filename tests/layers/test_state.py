@@ -6,6 +6,7 @@ import pytest
 import torch
 from support.checks import gradients, sqnr, step
 from support.stored_models import CASES
+from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
 import fxquant
@@ -143,6 +144,17 @@ def test_on_a_device_an_overflow_leaves_the_range_and_disabled_is_exact(as_on_a_
     before = prepared.fxquant.quantize_stem_0_input.range.clone()
     prepared.train()(x * torch.inf)
     assert torch.equal(before, prepared.fxquant.quantize_stem_0_input.range)
+
+
+def test_a_compiled_correction_reaches_the_running_mean_on_each_call():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1, bias=False), nn.BatchNorm2d(4))
+    eager, x = fxquant.auto_prepare(model), torch.randn(4, 3, 4, 4)
+    eager.fxquant.weight_quantizer("0").set_correction(torch.arange(4.0))
+    compiled = torch.compile(prepared := copy.deepcopy(eager), backend="aot_eager", fullgraph=True)
+    for each in (eager, compiled):
+        (each(x) + each(x)).sin().sum().backward()
+    assert sqnr(eager[1].running_mean, prepared[1].running_mean) > 80
+    assert sqnr(eager[0].weight.grad, prepared[0].weight.grad) > 40
 
 
 def test_a_compiled_model_follows_its_switches_without_compiling_again():
