@@ -1,10 +1,12 @@
 import copy
 import itertools
 
+import pytest
 import torch
 import torch.nn.functional as F
 from support import more_traps, traps  # noqa: F401 - it adds to the cases
-from support.checks import calibrated, sqnr
+from support.checks import Net, calibrated, images, sqnr
+from torch import nn
 
 import fxquant
 from fxquant.backends.x86 import pooling
@@ -24,3 +26,15 @@ def test_every_trap_lowers_with_its_python_forwards():
         converted = fxquant.convert(calibrated(case.build(), *calls, target="fbgemm"))
         lowered = copy.deepcopy(fxquant.lower(converted, calls[0]))
         assert min(sqnr(converted(*args), lowered(*args)) for args in calls) > 30, case.name
+
+
+@pytest.mark.parametrize("is_small", [False, True])
+def test_a_sum_that_broadcasts_lowers(is_small):
+    def body(m, x):
+        parts = [x, x.mean((2, 3), keepdim=True)][:: -1 if is_small else 1]
+        skip = m.b(parts[1]).relu()
+        return m.c(m.a(parts[0]) + skip)
+
+    model = Net(body, a=nn.Conv2d(3, 4, 1), b=nn.Conv2d(3, 4, 1), c=nn.Conv2d(4, 4, 1))
+    converted = fxquant.convert(calibrated(model, x := images(), target="x86"))
+    assert sqnr(converted(x), fxquant.lower(converted, x)(x)) > 30

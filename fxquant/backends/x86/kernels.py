@@ -49,6 +49,10 @@ def _to_codes(x: Tensor, factor: float, offset: float) -> Tensor:
     return codes
 
 
+def quantize_each(items: tuple[Tensor, ...], scale: float, zero_point: int) -> list[Tensor]:
+    return [quantize(item, scale, zero_point) for item in items]
+
+
 def dequantize(codes: Tensor, scale: float, zero_point: int) -> Tensor:
     values = codes.float()
     return (values.sub_(zero_point) if zero_point else values).mul_(scale)
@@ -129,7 +133,11 @@ class Kernel(Stored):
         plan = self.plan  # read once: another thread may bring another shape
         if plan is None or plan.key != (x.shape, options):
             plan = self.plan = self._plan_for(x, options)
-        _, rank, margins, adds_channel, weight, own_bias, rest = plan
+        _, rank, margins, adds_channel, weight, own_bias, rest, shape, unfused = plan
+        if summand is not None and summand.shape != shape:  # the kernel cannot broadcast
+            assert unfused and self.summand and self.result
+            total = unfused(x, **options) + dequantize(summand, *self.summand)
+            return quantize(total, *self.result)
         bias = own_bias if bias is None else bias.detach().float()  # given only for a float result
         if rank is None:
             return _OPS.qlinear_pointwise.default(x, *weight, bias, *rest)
@@ -163,6 +171,7 @@ class Kernel(Stored):
         adds_channel = (
             layer.codes.dim() > 2 and layer.codes.shape[1] == 3 and layer.layout.groups == 1
         )
+        result_shape: tuple[int, ...] = ()
         if layer.layout.kind == "linear":
             rank, margins, packed = None, [], _OPS.qlinear_prepack(layer.codes, None)
         else:
@@ -171,6 +180,11 @@ class Kernel(Stored):
             margins = [side for start, end in reversed(padding) for side in (0, end - start)]
             geometry = stride, [start for start, _ in padding], dilation, layer.layout.groups
             shape = [1] * (layer.layout.rank - x.dim()) + list(F.pad(x, margins).shape)
+            spans = zip(shape[2:], layer.codes.shape[2:], *geometry[:3], strict=True)
+            sizes = [
+                (n + 2 * pad - gap * (k - 1) - 1) // step + 1 for n, k, step, pad, gap in spans
+            ]
+            result_shape = (shape[0], len(layer.codes), *sizes)[-x.dim() :]
             codes = layer.codes
             if adds_channel:
                 codes, shape[1] = torch.cat((codes, torch.zeros_like(codes[:, :1])), 1), 4
@@ -178,7 +192,11 @@ class Kernel(Stored):
             rank, rest = layer.layout.rank, (*geometry, *rest)
             margins = margins if any(margins) else []
         weight = (*source, packed, scale, torch.zeros(len(scale), dtype=torch.int64))
-        return _CallPlan((x.shape, options), rank, margins, adds_channel, weight, bias, rest)
+        unfused = Kernel(layer, self.source, None) if self.summand else None
+        key = x.shape, options
+        return _CallPlan(
+            key, rank, margins, adds_channel, weight, bias, rest, result_shape, unfused
+        )
 
 
 class _CallPlan(NamedTuple):
@@ -191,6 +209,8 @@ class _CallPlan(NamedTuple):
     weight: tuple[Any, ...]
     bias: Tensor | None
     rest: tuple[Any, ...]
+    result_shape: tuple[int, ...]
+    unfused: Kernel | None  # without the summand
 
 
 class DirectLayer(IntegerLayer):
