@@ -102,6 +102,19 @@ _SWAPS = {
 }
 
 
+def requantize_as_add(graph: ir.Graph) -> None:
+    """ONNX Runtime would merge two quantizers in a row, which costs the next layer its kernel."""
+    for node in list(graph):
+        source = activation_source(node.inputs[0]) if node.op_type == "QuantizeLinear" else None
+        if source is None or editing.same_qparams(source, node):
+            continue
+        scale, zero = map(array_of, source.inputs[1:])
+        if zero.dtype == array_of(node.inputs[2]).dtype and zero.itemsize == zero.size == 1:
+            parts = (constant(graph, part) for part in (zero, scale, zero))
+            nothing = before(node, "DequantizeLinear", *parts)
+            node.replace_input_with(0, before(node, "Add", node.inputs[0], nothing))
+
+
 def round_up_channels(graph: ir.Graph) -> None:
     """The fast convolution kernel takes channels in fours. Zero weights fill them up."""
     for node in list(graph):

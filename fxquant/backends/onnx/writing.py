@@ -105,6 +105,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     if not is_for_openvino:  # which fuses the plain form best
         kernels.choose_integer_ops(graph)
         movement.move_integers(graph)
+        kernels.requantize_as_add(graph)
         kernels.round_up_channels(graph)
         kernels.quantize_biases(graph)
     if opset >= opsets.WITH_INT4:
