@@ -52,7 +52,7 @@ def check_pattern(
     if found != matches if matches is not None else not found:
         hints = {f"{r.name}: {r.reason}" for r in report.ops if pattern.name in (r.reason or "")}
         hints |= {
-            f"{f['name'] or 'the model'} stays Python: it {f['reason']}"
+            f"{f['name'] or 'the model'} is not one graph: it {f['reason']}"
             for f in report.summary["python_forwards"]
         }
         raise PatternError(

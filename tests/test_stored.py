@@ -22,6 +22,13 @@ PINNED = Path(__file__).with_name("fixtures") / "stored.txt"
 TORCHS_FIELDS = set(vars(torch.nn.Module()))
 
 
+class WithHardLines(torch.nn.Linear):
+    def forward(self, x):
+        print(end="")
+        y = super().forward(x)
+        return super().forward(y + y if int(x.size(0)) == 1 else y)
+
+
 @pytest.fixture(scope="module")
 def everything():
     torch.manual_seed(0)
@@ -32,6 +39,8 @@ def everything():
         converted = fxquant.convert(prepared)
         values += [prepared, converted, fxquant.inspect(prepared), fxquant.compare(prepared, [x])]
         values += [fxquant.lower(converted, x)] if "target" in case.options else []
+    fxquant.calibrate(hard := fxquant.auto_prepare(WithHardLines(4, 4)), [torch.randn(8, 4)])
+    values.append(fxquant.convert(hard))
     wrapped = fxquant.auto_prepare(torch.nn.DataParallel(Small()))
     return [*values, wrapped, fxquant.GuidedTraining(Small()), fxquant.Schedule()]
 

@@ -102,7 +102,8 @@ class _Meter:
         self.programs[variant] = program = variant.program
         if program is None:
             return
-        python = {row.name for row in variant.rows if row.code is ReasonCode.PYTHON_CALL}
+        codes = ReasonCode.PYTHON_CALL, ReasonCode.BREAK
+        python = {row.name for row in variant.rows if row.code in codes}
         listed, varying = {row.name for row in variant.rows}, set[fx.Node]()
         for node in program.graph.nodes:
             if node.op == "placeholder" or not varying.isdisjoint(node.all_input_nodes):

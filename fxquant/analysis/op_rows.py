@@ -8,10 +8,10 @@ from torch import nn
 
 from fxquant.analysis.measuring import Measurement, runs_so_far
 from fxquant.errors import ModelError
-from fxquant.ir.reasons import Reason, ReasonCode, Refusal, RefusalCode
+from fxquant.ir.reasons import Break, Reason, ReasonCode, Refusal, RefusalCode
 from fxquant.ir.rows import Row
 from fxquant.normalize.macs import is_matrix
-from fxquant.preparation.compiler import Compiler
+from fxquant.preparation.compiler import Compiler, callable_children
 from fxquant.preparation.findings import ExampleRun
 from fxquant.prepared.parts import Parts
 from fxquant.prepared.region import Region, Variant
@@ -26,8 +26,20 @@ _STOCK_PYTHON = {
     nn.RNNBase: ReasonCode.STOCK_RECURRENT,
     nn.RNNCellBase: ReasonCode.STOCK_RECURRENT,
 }
+_WHOLE_COST = "the forward's own ops are float, and its layers are quantized one by one"
+_CALL_COST = "this call alone runs as Python, in float; the rest is in the graph"
+_BRANCH_COST = "both arms are quantized, but a GPU must wait here, and no file can hold the branch"
+
+
+class BreakEntry(TypedDict):
+    reason: str
+    source: str | None
+    cost: str
+
+
 PythonForward = TypedDict(
-    "PythonForward", {"name": str, "class": str, "reason": str, "source": str | None}
+    "PythonForward",
+    {"name": str, "class": str, "reason": str, "source": str | None, "breaks": list[BreakEntry]},
 )
 
 
@@ -64,7 +76,8 @@ def list_ops(parts: Parts, measured: Measurement | None = None) -> Listing:
     rows = list(collector.rows.values())
     macs = sum(row.macs or 0 for row in rows) if collector.is_counted else None
     macs = measured.macs if measured else macs
-    return Listing(rows, collector.forwards, collector.graphs, collector.python, macs)
+    forwards = list(collector.forwards.values())
+    return Listing(rows, forwards, collector.graphs, collector.python, macs)
 
 
 def has_other_layers(parts: Parts) -> bool:
@@ -89,7 +102,7 @@ class _Collector:
         self.measured, self.is_counted = measured, bool(measured or stored)
         self.run: ExampleRun = measured.run if measured else stored or runs_so_far(parts)
         self.rows: dict[str, Row] = {}
-        self.forwards: list[PythonForward] = []
+        self.forwards: dict[str, PythonForward] = {}
         self.graphs: list[tuple[Region, Variant]] = []
         self.python: list[nn.Module] = []
         self.visited: set[str] = set()
@@ -121,7 +134,34 @@ class _Collector:
             if row.name not in renamed:
                 fed_by = [name for i in row.inputs if (name := renamed.get(i, i))] or inputs
                 renamed[row.name] = self._add_row(dataclasses.replace(row, inputs=fed_by), source)
+        for each in (each for variant in variants for each in variant.breaks):
+            self._add_break(each, source)
         return renamed[variants[0].rows[-1].name] if variants and variants[0].rows else None
+
+    def _add_break(self, found: Break, source: str | None) -> None:
+        path, source = found.forward, found.refusal.source or source
+        module = self.modules[path]
+        self._list_forward(
+            module, path, found.refusal, source, _CALL_COST if found.op else _BRANCH_COST
+        )
+        if found.op:
+            self.python.append(module)
+            for name in callable_children(module):
+                region = self.region_at(join(path, name))
+                if region and region.variants and region.path not in self.visited:
+                    self.add_region(region, [found.op], source)
+
+    def _list_forward(
+        self, module: nn.Module, path: str, refusal: Refusal, source: str | None, cost: str
+    ) -> None:
+        entry: BreakEntry = {"reason": refusal.reason, "source": source, "cost": cost}
+        name = type(module).__name__
+        forward = self.forwards.setdefault(
+            path,
+            {"name": path, "class": name, "reason": refusal.reason, "source": source, "breaks": []},
+        )
+        if entry not in forward["breaks"]:
+            forward["breaks"].append(entry)
 
     def _add_row(self, row: Row, source: str | None) -> str | None:
         if row.code is not ReasonCode.PYTHON_CALL:
@@ -163,14 +203,7 @@ class _Collector:
         if leaves.is_stock(module) and refusal.code is not RefusalCode.KEEP_PYTHON:
             reason = Reason.of(next(iter(stock), ReasonCode.STOCK_PYTHON))
         if not (stock and leaves.is_stock(module)) and name not in self.rows:
-            self.forwards.append(
-                {
-                    "name": path,
-                    "class": type(module).__name__,
-                    "reason": refusal.reason,
-                    "source": source,
-                }
-            )
+            self._list_forward(module, path, refusal, source, _WHOLE_COST)
         row = Row(name, type(module).__name__, "float", source=source, inputs=inputs)
         row.explain(reason)
         row.macs = self.run.other_macs[path] if self.is_counted else None

@@ -1,13 +1,15 @@
 """Rewrites a graph's layers to hold integer weights."""
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx, nn
 
+from fxquant.conversion.arms import usable_target
 from fxquant.errors import ModelError
-from fxquant.ir.facts import CallFacts, call_facts, set_call_facts
+from fxquant.ir import blocks
+from fxquant.ir.facts import call_facts, set_call_facts
 from fxquant.layers.integer import IntegerLayer
 from fxquant.layers.norm import uses_batch_statistics
 from fxquant.layers.weighted import LayerCall
@@ -18,6 +20,7 @@ from fxquant.prepared.program import Program
 from fxquant.prepared.region import Region, Variant
 from fxquant.prepared.store import INTEGER, STORE, Store
 from fxquant.spec.rules import Rules
+from fxquant.trace import primitives
 
 
 @dataclass
@@ -39,17 +42,16 @@ class GraphConverter:
         if variant.program is None:
             return
         module, graph, values = region.module, fx.Graph(), dict[fx.Node, fx.Node]()
-        restated: dict[tuple[fx.Node, str], fx.Node] = {}
+        restated = blocks.ArmCache[tuple[fx.Node, str], fx.Node]()
         operands: set[fx.Node] = set()
         for node in variant.program.graph.nodes:
+            restated.follow(node)
             inputs = {value: values[value] for value in node.all_input_nodes}
             # Runtimes know an op as integer by the quantizer right before it.
             for index, quantizer in call_facts(node).quantized_inputs:
                 value = node.all_input_nodes[index]
                 if (value, quantizer) not in restated:
-                    restated[value, quantizer] = graph.create_node(
-                        "call_module", quantizer, (values[value],)
-                    )
+                    restated[value, quantizer] = self._restated(graph, values[value], quantizer)
                 inputs[value] = restated[value, quantizer]
             if call := layer_call_at(node, module):
                 options = {k: v for k, v in node.kwargs.items() if k not in OPERAND_KEYWORDS}
@@ -60,12 +62,22 @@ class GraphConverter:
                 operands.update(values[value] for value in _constant_operands(node))
             else:
                 values[node] = graph.node_copy(node, inputs.__getitem__)
-            set_call_facts(values[node], CallFacts(call_facts(node).name, call_facts(node).kind))
+                if node.op == "call_module":
+                    values[node].target = usable_target(str(node.target), self.store)
+            set_call_facts(values[node], replace(call_facts(node), quantized_inputs=()))
         for node in reversed(list(graph.nodes)):
             if node in operands and not node.users:
                 graph.erase_node(node)
         self._note_reads(graph, module)
         variant.program = Program(graph)
+
+    def _restated(self, graph: fx.Graph, value: fx.Node, quantizer: str) -> fx.Node:
+        quantizer = usable_target(quantizer, self.store)
+        if not blocks.is_starred(value):
+            return graph.create_node("call_module", quantizer, (value,))
+        module = graph.create_node("get_attr", quantizer)
+        items = graph.call_function(primitives.each, (module, value.args[0]))
+        return graph.call_function(blocks.starred, (items,))
 
     def _layer(self, call: LayerCall) -> str:
         is_unfoldable = call.norm is not None and uses_batch_statistics(call.norm)
@@ -104,10 +116,16 @@ class GraphConverter:
             )
 
         for node in graph.nodes:
-            if node.op == "call_module" or (
-                node.op == "get_attr" and not all(map(is_python, node.users))
-            ):
+            needs_values = any(not (is_python(u) or _reads_metadata(u)) for u in node.users)
+            if node.op == "call_module" or (node.op == "get_attr" and needs_values):
                 self.still_read.add(id(fetch(module, str(node.target))))
+        calls = (fetch(module, str(node.target)) for node in graph.nodes if is_python(node))
+        if any(isinstance(call.function, primitives.Builtin) for call in calls):
+            self.still_read.update(map(id, module.modules()))  # a break may call any BatchNorm
+
+
+def _reads_metadata(node: fx.Node) -> bool:
+    return node.target is getattr and node.args[1] in ("device", "dtype", "is_cuda")
 
 
 def _constant_operands(layer: fx.Node) -> set[fx.Node]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
+from fxquant.conversion import arms
 from fxquant.errors import NotCalibratedError
 from fxquant.layers.quantizer import Quantizer
 from fxquant.prepared.region import Region
@@ -17,6 +18,7 @@ def keep_calibrated_graphs(
     ``built`` are the regions that have had graphs.
     """
     unreached, missing, needed, usage = [], dict[str, None](), set[str](), store.usage
+    in_branches: list[str] = []
     unseen = {q.name for q in store.all_of(Quantizer) if not q.is_calibrated}
     for region in regions.values():
         ran_graph = usage.has_run(region.index, Run.AS_GRAPH)
@@ -24,7 +26,10 @@ def keep_calibrated_graphs(
         if ran_graph or region in built:
             region.usual_variant()
         graphs = [variant for variant in region.variants if variant.program]
-        ready = [variant for variant in graphs if unseen.isdisjoint(variant.quantizers)]
+        ready = [v for v in graphs if unseen.isdisjoint(arms.needed_quantizers(v, store))]
+        for variant in ready:
+            layers = arms.withdraw_claims(variant, unseen)
+            in_branches += layers if ran_graph and variant is ready[0] else []
         region.variants = [v for v in region.variants if v in ready or not v.program]
         if not graphs:
             continue
@@ -51,7 +56,7 @@ def keep_calibrated_graphs(
     # A layer that has once been called by itself is in its parent's graph too.
     rows = (row for region in regions.values() for v in region.variants for row in v.rows)
     covered = {row.weight for row in rows}
-    return [
+    return in_branches + [
         p
         for p in unreached
         if not regions[p].weights or any(w.path not in covered for w in regions[p].weights)

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from fxquant.deployment.call import Call, Capture, Condition, swap_buffers
 from fxquant.deployment.exporters import ONE_AT_A_TIME, quiet
 from fxquant.deployment.key_values import call_with_cache
-from fxquant.deployment.source_lines import GuardLines, is_users, users_line
+from fxquant.deployment.source_lines import GuardLines, users_line
 from fxquant.errors import ExportError, first_line
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.prepared.parts import parts_of
@@ -38,7 +38,7 @@ class Flat(nn.Module):
         self.seen.shapes = [tuple(tensor.shape) for tensor in tensors]
         free = (size for shape in self.seen.shapes for size in shape if type(size) is torch.SymInt)
         if (environment := next((size.node.shape_env for size in free), None)) is not None:
-            self.seen.lines = GuardLines(self.model, environment.guards)
+            self.seen.lines = GuardLines(environment.guards)
         own = swap_buffers(self.model, {path: t.clone() for path, t in call.state.items()})
         try:
             # For the labels. No hook can end this: under export, none runs after an exception.
@@ -147,8 +147,8 @@ def _fixed_axis(capture: Capture, lines: GuardLines) -> str | None:
 def _explanation(error: BaseException, is_dynamic: bool) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     inside = frames[max((i for i, f in enumerate(frames) if f.filename == __file__), default=0) :]
-    own = list(filter(is_users, inside))
-    place = f" at {own[-1].filename}:{own[-1].lineno}, in {own[-1].name}" if own else ""
+    own = [(line, frame.name) for frame in inside if (line := users_line(frame))]
+    place = " at {}, in {}".format(*own[-1]) if own else ""
     advice = "A file holds one path through the code: remove branches on tensor values there"
     if is_dynamic:
         advice += ", or export without dynamic axes if the model needs a fixed size"

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from fxquant.ir.op import Op
+from fxquant.ir.reasons import Refusal
 from fxquant.ir.value_type import ValueType
 
 _NODE_FACTS, _CALL_FACTS = "fxquant", "fxquant_call"
@@ -29,6 +30,7 @@ class NodeFacts:
     # trace
     value_type: ValueType
     origin: Origin
+    fallback: Refusal | None = None  # why it is a break
     # normalize
     op: Op = _UNDESCRIBED
     is_constant: bool = False  # the same on every call, as long as the parameters are
@@ -55,6 +57,7 @@ class CallFacts:
     kind: str | None = None  # None unless the op only computes a result
     # The inputs that an earlier quantizer has rounded: each one's index, and that module's path.
     quantized_inputs: tuple[tuple[int, str], ...] = ()
+    source: str | None = None  # file:line
 
 
 def facts(node: fx.Node) -> NodeFacts:

@@ -11,6 +11,7 @@ COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum"})
 MOVEMENT = frozenset(
     {"reshape", "transpose", "permute", "getitem", "split", "expand", "identity", "dropout"}
 )
+PLUMBING = frozenset({"carry", "merge", "starred"})  # see ir/blocks.py
 IDLE_IN_EVAL = frozenset({"dropout", "alpha_dropout", "feature_alpha_dropout", "identity"})
 NOT_FLOAT = frozenset(
     {"eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "invert", "any", "all"}

@@ -30,6 +30,10 @@ class RefusalCode(StoredEnum, enum.Enum):
     MATCHES = "matches a value by its type"
     UNKNOWN_INSTRUCTION = "uses a feature of Python that is not traced ({name})"
     CATCHES = "catches exceptions"
+    ARMS_DIFFER = "has branches that leave different objects behind"
+    LOST_VARIABLE = "reads {name}, which is a different kind of object in each branch"
+    TOO_MANY_BRANCHES = "has too many branches that only a run can decide"
+    CALLS_VALUE = "calls something that is known only at run time"
     WITH_BLOCK = "enters a with block"
 
     KEEPS_STATE = "keeps state in .{name}"
@@ -43,6 +47,7 @@ class RefusalCode(StoredEnum, enum.Enum):
     CHANGES_OUTER = "changes the outer variable {name}"
     WRITES_CONSTANT = "writes to a tensor that is not part of the model"
     AMBIENT_STATE = "calls {name}"
+    READS_FRAME = "calls {name}, which reads the variables of its caller"
     DRAWS_RANDOM = "draws random numbers in Python or NumPy"
     PRINTS = "prints"
 
@@ -74,6 +79,15 @@ class Refusal(Stored):
         return cls(code, code.value.format(**details), source)
 
 
+@dataclass(frozen=True)
+class Break(Stored):
+    """A line of a graph that Python runs, or decides by a tensor's value."""
+
+    forward: str  # the path of the module whose forward has it
+    refusal: Refusal
+    op: str | None  # the call's name. A branch has none.
+
+
 class ReasonCode(StoredEnum, enum.Enum):
     """Why an op is float, has no integer kernel, or is not part of a fusion."""
 
@@ -93,8 +107,12 @@ class ReasonCode(StoredEnum, enum.Enum):
     WEIGHTS_ONLY = "weights only"
 
     PYTHON_CALL = "runs as Python"
-    OPAQUE_CALL = "runs as Python: it has hooks, is scripted or is wrapped by torch.fx.wrap"
+    OPAQUE_CALL = (
+        "runs as Python: it has hooks, is scripted, is wrapped by torch.fx.wrap, or is a custom "
+        "autograd function or one of torchvision's box functions"
+    )
     PYTHON_FORWARD = "stays Python, as it {reason}; its own ops are float"
+    BREAK = "runs as Python, as it {reason}; layers that it calls are quantized one by one"
     STOCK_PYTHON = "a stock layer that stays Python; its own ops are float"
     STOCK_ATTENTION = "its scores and softmax are computed in float"
     STOCK_RECURRENT = "no target has an int8 recurrent kernel; its weights are integers"
@@ -124,6 +142,8 @@ class ReasonCode(StoredEnum, enum.Enum):
     CLAMP_EXCLUDES_ZERO = "the clamp's limits do not enclose zero"
     UNFUSABLE_PADDING = "only fixed zero padding can be part of a convolution"
     TAKEN_BY_FUSION = "a fusion takes these ops"
+    SPANS_ARMS = "its ops lie in different branches"
+    STARRED_OPERAND = "its operands are not known one by one"
     VALUE_WRITTEN = "one of its values is written to in place"
     INPUT_NOT_FLOAT = "its input is not a float tensor"
     NEEDS_MODULE = "'{name}' is a function call here, and a rewrite needs the module"

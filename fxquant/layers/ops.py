@@ -1,5 +1,6 @@
 """The quantizable stand-ins for functional ops, and the marker of a float island's edge."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fxquant.errors import FallbackWarning
 from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.state import Flag, select
 from fxquant.stored import Stored
@@ -45,6 +47,24 @@ class Dequantize(Stored, nn.Module):
 
     def forward(self, x: Any) -> Any:
         return x
+
+
+class UnseenArm(Stored, nn.Module):
+    """In a converted model, it stands for a quantizer in a branch that no data has taken."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+
+    def forward(self, x: Any, clamp: Any = None, **_: Any) -> Any:
+        if isinstance(x, Tensor) and x.numel():
+            warnings.warn(
+                f"{self.name} stays in float: no calibration data took this path through the "
+                "forward. Include such inputs in calibration, and convert again.",
+                FallbackWarning,
+                stacklevel=2,
+            )
+        return x if clamp is None else x.clamp(*clamp)
 
 
 class Gated(Stored, nn.Module):

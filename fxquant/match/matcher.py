@@ -10,6 +10,7 @@ from typing import Any
 from torch import fx, nn
 
 from fxquant.errors import PatternError, first_line
+from fxquant.ir import blocks
 from fxquant.ir.facts import data_users, facts, op_of
 from fxquant.ir.op import COMMUTATIVE
 from fxquant.ir.reasons import Reason, ReasonCode
@@ -46,7 +47,7 @@ def find(
 ) -> Found:
     """Overlaps go to the earlier tier, the larger match, the earlier pattern, the earlier op."""
     order = {node: index for index, node in enumerate(graph.nodes)}
-    by_kind = defaultdict(list)
+    arms, by_kind = dict(blocks.walk(graph)), defaultdict(list)
     for node in graph.nodes:
         by_kind[op_of(node).kind].append(node)
     layers = [node for node in graph.nodes if node.op == "call_module"]
@@ -64,7 +65,12 @@ def find(
     found, taken = Found([], []), set[fx.Node]()
     for _, match in sorted(candidates, key=lambda candidate: candidate[0]):
         if taken.isdisjoint(match.nodes):
-            if reason := _leak(match) or _rejection(match, module) or veto(match):
+            if (
+                reason := _leak(match)
+                or _apart(match, arms)
+                or _rejection(match, module)
+                or veto(match)
+            ):
                 found.misses.append((match, reason))
             else:
                 found.matches.append(match)
@@ -86,6 +92,13 @@ def _leak(match: Match) -> Reason | None:
             count = _COUNTS.get(len(users), len(users))
             return Reason.of(ReasonCode.SHARED_RESULT, kind=op_of(node).kind, count=count)
     return None
+
+
+def _apart(match: Match, arms: dict[fx.Node, blocks.Arm]) -> Reason | None:
+    if len({arms[node] for node in match.nodes}) > 1:
+        return Reason.of(ReasonCode.SPANS_ARMS)
+    has_star = any(map(blocks.is_starred, match.captured.values()))
+    return Reason.of(ReasonCode.STARRED_OPERAND) if has_star else None
 
 
 def captured_layer(

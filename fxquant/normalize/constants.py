@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from fxquant.ir import blocks
 from fxquant.ir.facts import facts, is_constant, op_of
 from fxquant.ir.op import WEIGHTED, Op
 from fxquant.ir.reads import has_hooks
@@ -16,6 +17,10 @@ from fxquant.trace import bytecode, primitives
 from fxquant.trace.attributes import join
 
 _RANDOM = re.compile("rand|dropout|bernoulli|normal$|uniform|multinomial|empty|rrelu|gumbel")
+_WITH_EFFECT = (
+    *(primitives.assign, primitives.notify, primitives.throw),
+    *(*blocks.MARKERS, *blocks.PLUMBING),
+)
 
 
 def fetch(module: nn.Module, path: str) -> Any:
@@ -54,7 +59,8 @@ def _is_constant(node: fx.Node, module: nn.Module) -> bool:
         )
     if node.op == "call_module":
         return isinstance(fetch(module, str(node.target)), ParametrizationList)
-    if node.target in (primitives.assign, primitives.notify) or _RANDOM.search(op.kind):
+    has_effect = blocks.is_one_of(node, _WITH_EFFECT) or isinstance(node.target, primitives.Builtin)
+    if has_effect or _RANDOM.search(op.kind):
         return False
     return all(map(is_constant, node.all_input_nodes))
 

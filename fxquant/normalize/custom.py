@@ -5,6 +5,7 @@ import types
 import torch.nn.functional as F
 from torch.fx.operator_schemas import get_signature_for_torch_op
 
+from fxquant.ir.op import PLUMBING
 from fxquant.ir.op_names import KIND_BY_NAME, known_kinds
 from fxquant.util.authors import Author, author
 from fxquant.util.torch_private import OPERATOR_TYPES
@@ -12,7 +13,7 @@ from fxquant.util.torch_private import OPERATOR_TYPES
 _PREFIX = "custom::"
 # Kinds that mean something to the stages, though no target may name them.
 _OWN_KINDS = frozenset(
-    {"placeholder", "get_attr", "output", "rebuild", "hooked_weight"}
+    {"placeholder", "get_attr", "output", "rebuild", "hooked_weight", *PLUMBING}
     | {"metadata", "cast", "bitcast", "index", "and", "or", "xor", "invert"}
 )
 # `torch` and ATen have these too, with their arguments in another order than `F`.

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 
+from fxquant.ir import blocks
 from fxquant.ir.facts import facts, is_metadata
 from fxquant.ir.op import CONVOLUTIONS, MOVEMENT, Op
 from fxquant.ir.op_names import KIND_BY_NAME
@@ -76,6 +77,13 @@ def describe(node: fx.Node, module: nn.Module) -> Op:
         return Op(node.op, tuple(node.all_input_nodes))
     if node.op == "call_module":
         return _describe_layer(node, module.get_submodule(str(node.target)))
+    if blocks.is_one_of(node, (*blocks.MARKERS, primitives.throw)):
+        return Op("metadata")
+    if blocks.is_one_of(node, blocks.PLUMBING):
+        inputs = (*node.args, *blocks.carried_back(node)) if node.target is blocks.merge else ()
+        return Op(getattr(node.target, "__name__", ""), inputs or node.args[:1])
+    if isinstance(node.target, primitives.Builtin):
+        return _describe_builtin(node, node.target)
     if isinstance(node.target, primitives.Whole) or node.target is primitives.call:
         opaque = facts(node).value_type is not ValueType.TENSOR
         return Op(custom_kind(node.target.__name__), tuple(node.all_input_nodes), opaque=opaque)
@@ -89,6 +97,9 @@ def describe(node: fx.Node, module: nn.Module) -> Op:
     )
     name = name.rstrip("_")
     kind = re.sub(r"(?<=_pool)\dd$", "", KIND_BY_NAME.get(name, name))
+    if kind not in MOVEMENT and any(map(blocks.is_starred, args)):  # which is which is unknown
+        is_writer = inplace or "out" in node.kwargs
+        return Op(custom_kind(name), tuple(node.all_input_nodes), opaque=is_writer)
     keywords = {k: v for k, v in node.kwargs.items() if k not in _IGNORED_KEYWORDS}
     if keywords.pop("out", None) is not None:
         return Op(kind, tuple(node.all_input_nodes), opaque=True)
@@ -137,6 +148,14 @@ def _describe_unknown(node: fx.Node) -> Op:
     return Op(kind, node.args, {**node.kwargs, "operator": str(function)})
 
 
+def _describe_builtin(node: fx.Node, builtin: primitives.Builtin) -> Op:
+    owner = node.args[0] if builtin.function is setattr else None
+    is_of_tensor = isinstance(owner, fx.Node) and facts(owner).value_type is not ValueType.SOMETHING
+    # A flag or a note on a parameter leaves its values alone.
+    writes = is_of_tensor and (owner.op != "get_attr" or node.args[1] == "data")  # type: ignore[union-attr]
+    return Op(custom_kind(builtin.__name__), tuple(node.all_input_nodes), inplace=bool(writes))
+
+
 def _describe_layer(node: fx.Node, layer: nn.Module) -> Op:
     inputs, kind = tuple(node.all_input_nodes), custom_kind(type(layer).__name__)
     if facts(node).value_type is not ValueType.TENSOR:
@@ -182,6 +201,7 @@ def _reshape_options(name: str, sizes: tuple[Any, ...], options: dict[str, Any])
     else:
         listed = sizes[0] if len(sizes) == 1 and isinstance(sizes[0], list | tuple) else sizes
         is_matrix = name in ("view", "reshape") and len(listed) == 2
+        is_matrix &= not any(map(blocks.is_starred, listed))
     return options | {"rank": 2} if is_matrix else options
 
 

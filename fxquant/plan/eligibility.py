@@ -2,6 +2,7 @@
 
 from torch import fx
 
+from fxquant.ir import blocks
 from fxquant.ir.facts import facts, is_constant, is_metadata, op_of
 from fxquant.ir.op import ARITHMETIC, NOT_FLOAT, WEIGHTED
 from fxquant.ir.reasons import Reason, ReasonCode
@@ -37,6 +38,7 @@ def obstacle(node: fx.Node, context: Context) -> Reason | None:
             op.kind == "cat"
             and facts(op.inputs[0]).value_type is not ValueType.TENSOR
             and len(op.inputs) == 1
+            and not blocks.is_starred(op.inputs[0])
         ):
             return Reason.of(ReasonCode.UNKNOWN_OPERANDS)
         if not all(is_float(operand, context) for operand in op.inputs):

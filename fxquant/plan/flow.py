@@ -1,7 +1,11 @@
 """Where each value comes from and where it goes, as far as quantization cares."""
 
+import itertools
+from typing import Any
+
 from torch import fx
 
+from fxquant.ir import blocks
 from fxquant.ir.facts import data_users, facts, is_constant, op_of
 from fxquant.ir.op import WEIGHTED
 from fxquant.ir.value_type import ValueType
@@ -20,11 +24,14 @@ class Flow:
         self.before_layer: set[fx.Node] = set()
         self.wanted: set[fx.Node] = set()  # an integer kernel takes them, with no float op between
         self.leaving: set[fx.Node] = set()  # they leave the graph, with no float op between
-        for node in graph.nodes:
+        has_loops = any(node.target is blocks.begin_loop for node in graph.nodes)
+        passes = range(2 if has_loops else 1)  # the second sees what goes back to a loop's top
+        for _, node in itertools.product(passes, graph.nodes):
             if self._comes_from_layer(node) and is_float(node, context):
                 self.activations.add(node)
-        for node in reversed(graph.nodes):
-            for user in data_users(node):
+        for _, node in itertools.product(passes, reversed(graph.nodes)):
+            head: Any = node.args[1:] if node.target is blocks.carry else ()
+            for user in (*data_users(node), *head):
                 self._inherit(node, user, units.get(user))
 
     def _comes_from_layer(self, node: fx.Node) -> bool:
@@ -33,9 +40,9 @@ class Flow:
             return False
         if op.kind in WEIGHTED or facts(node).holds_weights:
             return True
-        operands = (
-            op.inputs[:1] if op.kind in ("cast", "reshape", "expand") else node.all_input_nodes
-        )
+        operands = [*node.all_input_nodes, *blocks.carried_back(node)]
+        if op.kind in ("cast", "reshape", "expand", "carry"):
+            operands = list(op.inputs[:1])
         return any(operand in self.activations for operand in operands)
 
     def _inherit(self, node: fx.Node, user: fx.Node, unit: Unit | None) -> None:

@@ -4,8 +4,9 @@ from collections import defaultdict
 
 from torch import fx, nn
 
+from fxquant.ir import blocks
 from fxquant.ir.facts import data_users, facts, op_of
-from fxquant.ir.op import CONVOLUTIONS, MOVEMENT, WEIGHTED
+from fxquant.ir.op import CONVOLUTIONS, MOVEMENT, PLUMBING, WEIGHTED
 from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.ir.rows import Status
 from fxquant.normalize.aliasing import written_by
@@ -69,12 +70,23 @@ class _Planner:
         self.borrowed: dict[Unit, str] = {}  # output quantizers that have another op's name
 
     def run(self) -> Plan:
+        written_in = defaultdict[fx.Node, list[fx.Node]](list)  # a loop
+        for node, arm in blocks.walk(self.graph):
+            for loop in blocks.loops_of(arm):
+                written_in[loop] += written_by(node)
+        outer_copies: list[set[fx.Node]] = []
         for node in self.graph.nodes:
+            # Each arm has quantizers of its own, since it may get quite different values.
+            if blocks.ends_arm(node):
+                kept = outer_copies.pop()
+                self.copies = {value: name for value, name in self.copies.items() if value in kept}
+            if blocks.begins_arm(node):
+                outer_copies.append(set(self.copies))
             if (unit := self.units.of.get(node)) is not None:
                 self._place(unit, node)
             elif node.op == "output":
                 self._dequantize_inputs(node)
-            for written in written_by(node):
+            for written in written_in.get(node) or written_by(node):
                 self._forget(written)
         smoothing.mark(self.plan, self.units)
         work = (node for node in self.graph.nodes if node in self.units.of)
@@ -125,7 +137,7 @@ class _Planner:
             return "float" if unit.support.support == "float" else "quantized"
         if unit.role is Role.PASSTHROUGH:
             source = op_of(unit.main).inputs[0]
-            if source in self.quantized or op_of(unit.main).kind in MOVEMENT:
+            if source in self.quantized or op_of(unit.main).kind in MOVEMENT | PLUMBING:
                 return "passthrough"
             unit.reason = Reason.of(ReasonCode.FLOAT_INPUT)
             return "float"
@@ -138,6 +150,8 @@ class _Planner:
         if unit.role is Role.LAYER:
             return None
         operands = [value for _, value in unit.inputs()]
+        if any(blocks.is_starred(v) and not self._can_reuse(unit, v) for v in operands):
+            return Reason.of(ReasonCode.STARRED_OPERAND)
         needed = [self._input_name(unit, v) for v in operands if not self._has_quantizer(v)]
         needed += [] if unit.support.float_output else [self._output_name(unit)]
         if not all(map(self.context.can_use, needed)):
@@ -251,13 +265,17 @@ class _Planner:
         if clamp_limits(node) and not passes_gradient_at_limits(node):
             self.plan.absorbed.add(node)
 
+    def _can_reuse(self, unit: Unit, value: fx.Node) -> bool:
+        assert unit.precision is not None
+        if value not in self.quantized:
+            return False
+        bits = self.plan.quantizers[self.quantized[value]].codes.dtype.bits
+        return bits <= (unit.precision.activation_bits or 0)
+
     def _integer_edge(self, unit: Unit, value: fx.Node) -> Edge | None:
         assert unit.precision is not None
         bits = unit.precision.activation_bits or 0
-        if (
-            value in self.quantized
-            and self.plan.quantizers[self.quantized[value]].codes.dtype.bits <= bits
-        ):
+        if self._can_reuse(unit, value):
             return Edge("reuse", self.quantized[value])
         if (
             value in self.copies
@@ -290,15 +308,16 @@ class _Planner:
         )
 
     def _pass_through(self, node: fx.Node) -> None:
-        source = op_of(node).inputs[0]
-        if source in self.quantized:
-            self._remember(self.quantized, node, self.quantized[source])
-        elif source in self.requantizable:
+        sources = op_of(node).inputs[: None if node.target is blocks.merge else 1]
+        first, *others = map(self.quantized.get, sources)
+        if first and all(other == first for other in others):
+            self._remember(self.quantized, node, first)
+        elif all(source in self.requantizable or source in self.quantized for source in sources):
             self.requantizable.add(node)
 
     def _dequantize_inputs(self, node: fx.Node) -> None:
         for value in node.all_input_nodes:
-            if value in self.quantized:
+            if value in self.quantized and not blocks.is_starred(value):
                 self.plan.edges.setdefault(node, {})[value] = Edge(
                     "dequantize", self.quantized[value]
                 )

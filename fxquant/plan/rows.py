@@ -6,14 +6,16 @@ import networkx
 from torch import fx
 
 from fxquant.ir.facts import facts, op_of
-from fxquant.ir.op import WEIGHTED
+from fxquant.ir.op import PLUMBING, WEIGHTED
+from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.ir.rows import Row
 from fxquant.ir.value_type import ValueType
 from fxquant.plan.context import Context
 from fxquant.plan.data import Plan
 from fxquant.plan.eligibility import is_float
+from fxquant.trace import primitives
 
-_BOOKKEEPING = {"rebuild", "unpack", "assign", "getattr"}
+_BOOKKEEPING = {"rebuild", "unpack", "assign", "getattr", *PLUMBING}
 
 
 def fill(plan: Plan, graph: fx.Graph, context: Context) -> None:
@@ -34,7 +36,9 @@ def _is_shown(node: fx.Node, context: Context) -> bool:
     """Arithmetic on sizes and integers is left alone, and is of no interest."""
     op = op_of(node)
     if op.opaque:
-        return node.op == "call_module" or op.kind != "call"
+        return node.op == "call_module" or op.kind != "call" or facts(node).fallback is not None
+    if isinstance(node.target, primitives.Builtin) and node.target.function is not sum:
+        return False
     holds_tensor = facts(node).value_type in (ValueType.TENSOR, ValueType.TENSORS) or op.inplace
     holds_tensor |= facts(node).name in context.example_outputs and op.kind != "getitem"
     holds_tensor |= all(value.op == "placeholder" for value in node.all_input_nodes) and (
@@ -47,6 +51,8 @@ def _row(node: fx.Node, plan: Plan, context: Context) -> Row:
     known, kind, verdict = facts(node), op_of(node).kind, plan.verdicts[node]
     row = Row(known.name, kind, verdict.status, verdict.pattern, source=known.origin.source)
     row.explain(verdict.reason)
+    if known.fallback is not None:
+        row.explain(Reason.of(ReasonCode.BREAK, reason=known.fallback.reason))
     row.group = None if verdict.group is None else facts(verdict.group).name
     row.integer_kernel = verdict.has_integer_kernel
     edges = plan.edges.get(node, {}).values()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from torch import fx, nn
 
 from fxquant.ir.facts import data_users, is_constant, is_metadata, op_of
-from fxquant.ir.op import ARITHMETIC, WEIGHTED
+from fxquant.ir.op import ARITHMETIC, PLUMBING, WEIGHTED
 from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.match.matcher import find
 from fxquant.plan.context import Context
@@ -48,6 +48,7 @@ class Unit:
     def inputs(self) -> list[tuple[fx.Node, fx.Node]]:
         """The activations that enter the unit, each with the node that takes it."""
         only_first = self.role in (Role.PASSTHROUGH, Role.UNARY)
+        only_first &= op_of(self.last).kind != "merge"
         return [
             (node, value)
             for node in self.nodes
@@ -102,6 +103,8 @@ def _force(unit: Unit, missing_kernel: Reason | None) -> None:
 
 def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
     op, precision = op_of(node), context.precision(node)
+    if op.kind in PLUMBING:
+        return Unit([node], Role.PASSTHROUGH, OpSupport("passthrough"), precision)
     support, unsupported = context.support(node, module)
     unit = Unit([node], Role.FLOAT, support, precision)
     rule = context.library.rule_for(node, module)

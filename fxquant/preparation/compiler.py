@@ -1,9 +1,8 @@
 """Runs the stages from trace to rewrite, for each forward, mode and kind of arguments."""
 
-import dataclasses
 import itertools
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import fx, nn
 from fxquant.errors import FallbackWarning
 from fxquant.ir.facts import facts, op_of
 from fxquant.ir.guards import OPTIONS, Guards, Question
-from fxquant.ir.reasons import Refusal, RefusalCode
+from fxquant.ir.reasons import Break, Refusal, RefusalCode
 from fxquant.layers.quantizer import Quantizer
 from fxquant.match.rewriting import apply_rewrites
 from fxquant.normalize import normalize
@@ -108,6 +107,7 @@ class Compiler(Owned, Stored):
 
     def _build_both_modes(self, region: Region) -> list[str]:
         module, known = region.module, -1
+        _ = region.signature  # read now, or torch.compile would trace the first call apart
         traces: list[tuple[nn.Module, Trace | Refusal]] = []
         # A forward that one mode keeps in Python is so in both, or their quantizers would differ.
         while known != self.exclusions.count() and not region.refusal:
@@ -122,7 +122,7 @@ class Compiler(Owned, Stored):
                 ):
                     break
         if region.refusal:
-            return [join(region.path, name) for name in _callable_children(module)]
+            return [join(region.path, name) for name in callable_children(module)]
         called = []
         for twin, result in traces:
             assert isinstance(result, Trace)
@@ -131,13 +131,33 @@ class Compiler(Owned, Stored):
         return called
 
     def _trace_usual(self, region: Region, twin: nn.Module) -> Trace | Refusal:
-        return trace(
-            twin, region.path, self.exclusions, region.signature.usual_answer, region.module
-        )
+        """A forward may reject the plain call: it may want a list, or targets in training."""
+        defers, answers = self.context.rules.defers_to_run_time, dict[Question, bool]()
+
+        def attempt(exclusions: TraceExclusions, fixed: dict[Question, bool]) -> Trace | Refusal:
+            def ask(q: Question) -> bool:
+                return answers.setdefault(q, fixed.get(q, region.usual_answer(q, twin.training)))
+
+            answers.clear()
+            return trace(twin, region.path, exclusions, ask, region.module, defers=defers)
+
+        before = self.exclusions.copy()
+        result = attempt(self.exclusions, {})
+        is_rejected = isinstance(result, Refusal) and result.code is RefusalCode.RAISES
+        pending = _alternatives(answers, 0) if defers and is_rejected else []
+        for _ in range(_MAX_ARGUMENT_VARIANTS):
+            if not pending:
+                break
+            if isinstance(attempt(before.copy(), fixed := pending.pop()), Trace):
+                region.demands = {**region.demands, twin.training: fixed}
+                del self.exclusions.python[region.path]
+                return attempt(self.exclusions, {})
+            pending += _alternatives(answers, len(fixed))
+        return result
 
     def _add_with_alternatives(self, region: Region, twin: nn.Module, usual: Trace) -> list[str]:
         """Also build for the other answers to what the forward asks about its arguments."""
-        called = _called_modules(usual.graph, region.path)
+        called = _called_modules(usual.graph, region)
         self._add(region, twin, usual)
         pending = _alternatives(usual.guards.answers, 0)
         for _ in range(_MAX_ARGUMENT_VARIANTS - 1):
@@ -147,10 +167,10 @@ class Compiler(Owned, Stored):
             variant, graph = self.build_unusual(
                 region,
                 twin,
-                lambda q, fixed=fixed: fixed.get(q, region.signature.usual_answer(q)),  # type: ignore[misc]
+                lambda q, fixed=fixed: fixed.get(q, region.usual_answer(q, twin.training)),  # type: ignore[misc]
             )
             pending += _alternatives(variant.guards.answers, len(fixed))
-            called += [] if graph is None else _called_modules(graph, region.path)
+            called += [] if graph is None else _called_modules(graph, region)
         return called
 
     def build_unusual(
@@ -163,18 +183,14 @@ class Compiler(Owned, Stored):
                 Variant(Guards(answers), None, Refusal.of(RefusalCode.EXTRA_ARGUMENTS))
             )
             return region.variants[-1], None
-        exclusions = dataclasses.replace(
-            self.exclusions,
-            python=dict(self.exclusions.python),
-            whole_functions=set(self.exclusions.whole_functions),
-        )
         result = trace(
             twin,
             region.path,
-            exclusions,
+            self.exclusions.copy(),
             lambda q: answers.setdefault(q, ask(q)),
             region.module,
             options,
+            self.context.rules.defers_to_run_time,
         )
         if isinstance(result, Trace):
             return self._add(region, twin, result), result.graph
@@ -200,6 +216,7 @@ class Compiler(Owned, Stored):
         for node in graph.nodes:
             facts(node).holds_weights = op_of(node).opaque and _holds_weights(node, twin)
         region.variants.append(variant := self.variant_of(graph, key, twin, traced.guards))
+        variant.breaks = tuple(_breaks(graph, region.path))
         return variant
 
     def variant_of(self, graph: fx.Graph, key: str, module: nn.Module, guards: Guards) -> Variant:
@@ -258,22 +275,38 @@ def _alternatives(answers: dict[Question, bool], settled: int) -> list[dict[Ques
     return [dict(items[:i]) | {items[i][0]: not items[i][1]} for i in range(settled, len(items))]
 
 
-def _called_modules(graph: fx.Graph, path: str) -> list[str]:
-    return [join(path, str(node.target)) for node in graph.nodes if node.op == "call_module"]
+def _breaks(graph: fx.Graph, path: str) -> Iterator[Break]:
+    for node in graph.nodes:
+        if (known := facts(node)).fallback is not None:
+            op = known.name if op_of(node).opaque else None
+            yield Break(join(path, known.origin.owner), known.fallback, op)
 
 
-def _callable_children(module: nn.Module) -> list[str]:
+def _called_modules(graph: fx.Graph, region: Region) -> list[str]:
+    """A break may call any layer of its forward that the graph itself does not."""
+    called = [str(node.target) for node in graph.nodes if node.op == "call_module"]
+    breaking = dict.fromkeys(each.forward for each in _breaks(graph, "") if each.op)
+    followed = {facts(node).origin.owner for node in graph.nodes} if breaking else set()
+    for path in breaking:
+        children = (join(path, name) for name in callable_children(fetch(region.module, path)))
+        called += (c for c in children if not any(f"{o}.".startswith(f"{c}.") for o in followed))
+    return [join(region.path, path) for path in called]
+
+
+def callable_children(module: nn.Module) -> list[str]:
     names = []
     for name, child in module.named_children():
         names += (
             [name]
             if leaves.has_forward(child)
-            else [join(name, n) for n in _callable_children(child)]
+            else [join(name, n) for n in callable_children(child)]
         )
     return names
 
 
 def _holds_weights(node: fx.Node, module: nn.Module) -> bool:
+    if (fallback := facts(node).fallback) and fallback.code is RefusalCode.CALLS_VALUE:
+        return True
     if isinstance(node.target, primitives.Whole):
         return any(value.op == "get_attr" for value in node.all_input_nodes)
     is_layer = node.op == "call_module"

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from fxquant.ir.facts import facts, op_of
+from fxquant.ir import blocks
+from fxquant.ir.facts import CallFacts, facts, op_of, set_call_facts
 from fxquant.ir.guards import Guards
-from fxquant.normalize.constants import fetch
 from fxquant.normalize.macs import MacCounter
 from fxquant.normalize.names import NameBook
 from fxquant.plan.context import Context
@@ -19,8 +18,9 @@ from fxquant.preparation import assembly
 from fxquant.preparation.compiler import Compiler
 from fxquant.preparation.findings import ExampleRun
 from fxquant.prepared.interception import PythonCall
+from fxquant.prepared.op_hooks import hooked_program
 from fxquant.prepared.program import Program
-from fxquant.prepared.region import Region, Variant
+from fxquant.prepared.region import OWN_MODULE, Region, Variant
 from fxquant.prepared.usage import Run
 from fxquant.trace import primitives
 from fxquant.trace.exclusions import TraceExclusions
@@ -40,7 +40,7 @@ def run_example(
     """Also fills ``context.example_outputs``."""
     sandbox = structural_copy(model, clone=True)
     set_mode(sandbox, False)
-    compiler = assembly.attach(sandbox, _InterpretingCompiler, context, exclusions, names)
+    compiler = assembly.attach(sandbox, _MeasuringCompiler, context, exclusions, names)
     parts, run = compiler.parts, ExampleRun()
     usage, weights, regions = parts.store.usage, parts.weights.all(), parts.regions.items()
     paths = {w.tensor().data_ptr(): w.path for w in reversed(weights)}  # type: ignore[union-attr]
@@ -64,11 +64,12 @@ class _MacCounter(MacCounter):
 
     @contextlib.contextmanager
     def charging(self, name: str, is_python: bool) -> Iterator[None]:
+        depth = len(self.running)
         self.running.append((name, is_python))
         try:
             yield
         finally:
-            self.running.pop()
+            del self.running[depth:]
 
     def _charge(self, macs: int, weight: Tensor | None) -> None:
         name, is_python = self.running[-1]
@@ -79,8 +80,8 @@ class _MacCounter(MacCounter):
             self.example_run.other_macs[name] += macs
 
 
-class _InterpretingCompiler(Compiler):
-    """Leaves graphs as they were traced, and interprets them."""
+class _MeasuringCompiler(Compiler):
+    """Leaves graphs as they were traced, and measures each op."""
 
     counter: _MacCounter
 
@@ -88,57 +89,36 @@ class _InterpretingCompiler(Compiler):
         return False
 
     def variant_of(self, graph: fx.Graph, key: str, module: nn.Module, guards: Guards) -> Variant:
-        return Variant(guards, _Interpreted(graph, self))
+        return Variant(guards, _measuring_program(graph, self))
 
 
 class _CountedRegion(Region):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        assert isinstance(self.builder, _InterpretingCompiler)
+        assert isinstance(self.builder, _MeasuringCompiler)
         with self.builder.counter.charging(self.path, is_python=True):
             return super().__call__(*args, **kwargs)
 
 
-class _Interpreted(Program):
-    def __init__(self, graph: fx.Graph, compiler: _InterpretingCompiler) -> None:
-        self.graph, self.compiler = graph, compiler
-        self.run = self._interpret
+def _measuring_program(graph: fx.Graph, compiler: _MeasuringCompiler) -> Program:
+    copy, values, python = fx.Graph(), dict[fx.Node, fx.Node](), set[str]()
+    for node in graph.nodes:
+        values[node] = new = copy.node_copy(node, values.__getitem__)
+        set_call_facts(new, CallFacts(facts(node).name))
+        python.update([facts(node).name] * op_of(node).opaque)
+        if node.op == "get_attr":
+            new.target = node.target or OWN_MODULE
+        elif isinstance(whole := node.target, primitives.Whole):
+            call = PythonCall(compiler.parts.interception, whole.function)
+            new.target = primitives.Whole(call, whole.__name__)
+    counter = compiler.counter
 
-    def _interpret(self, module: nn.Module, *arguments: Any) -> Any:
-        return _Interpreter(module, self.graph, self.compiler).run(*arguments)
-
-
-class _Interpreter(fx.Interpreter):
-    def __init__(self, module: nn.Module, graph: fx.Graph, compiler: _InterpretingCompiler) -> None:
-        super().__init__(module, graph=graph)
-        self.compiler, self.extra_traceback = compiler, False
-
-    def fetch_attr(self, target: str) -> Any:
-        return fetch(self.module, target)
-
-    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if isinstance(target, primitives.Whole):
-            target = PythonCall(self.compiler.parts.interception, target.function)
-        return target(*args, **kwargs)
-
-    def fetch_args_kwargs_from_env(self, node: fx.Node) -> Any:
-        return _thawed(super().fetch_args_kwargs_from_env(node))
-
-    def run_node(self, node: fx.Node) -> Any:
-        name, counter = facts(node).name, self.compiler.counter
-        with counter.charging(name, op_of(node).opaque):
-            result = super().run_node(node)
+    def note(name: str, result: Any) -> None:
+        counter.running.pop()
         if isinstance(result, Tensor):
             macs = counter.example_run.other_macs[name]
-            self.compiler.context.example_outputs[name] = ExampleOutput(
-                tuple(result.shape), result.dtype, macs
-            )
-        return result
+            output = ExampleOutput(tuple(result.shape), result.dtype, macs)
+            compiler.context.example_outputs[name] = output
 
-
-def _thawed(value: Any) -> Any:
-    """FX holds lists and dicts as immutable ones, and generated code makes ordinary ones."""
-    if isinstance(value, immutable_list) or type(value) is tuple:
-        return (tuple if type(value) is tuple else list)(map(_thawed, value))
-    if isinstance(value, immutable_dict):
-        return {key: _thawed(item) for key, item in value.items()}
-    return value
+    is_plain = {n: not blocks.is_one_of(n, (*blocks.MARKERS, *blocks.PLUMBING)) for n in copy.nodes}
+    ops = {node for node, is_op in is_plain.items() if is_op and node.op != "output"}
+    return hooked_program(copy, ops, lambda n: counter.running.append((n, n in python)), note)

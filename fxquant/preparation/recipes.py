@@ -50,7 +50,7 @@ def build_calls(prepared: Parts, kinds: list[KindOfCall]) -> None:
             continue
 
         def ask(q: Question, answers: dict[str, bool] = answers, region: Region = region) -> bool:
-            return answers[_text(q)] if _text(q) in answers else region.signature.usual_answer(q)
+            return answers[_text(q)] if _text(q) in answers else region.usual_answer(q)
 
         prepared.builder.build_unusual(region, region.module, ask, tuple(options.items()))
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx, nn
 
+from fxquant.ir import blocks
 from fxquant.ir.facts import CallFacts, facts, is_constant, is_metadata, op_of, set_call_facts
 from fxquant.layers import ops
 from fxquant.layers.norm import FunctionalNorm
@@ -12,6 +13,7 @@ from fxquant.layers.quantizer import Quantizer
 from fxquant.plan.data import Edge, Plan
 from fxquant.plan.fusing import clamp_limits
 from fxquant.prepared.interception import Interception, PythonCall
+from fxquant.prepared.region import OWN_MODULE
 from fxquant.prepared.store import STORE
 from fxquant.trace import primitives
 
@@ -28,7 +30,7 @@ class _Rewriter:
         self.plan, self.interception, self.graph = plan, interception, fx.Graph()
         self.store = store = interception.store
         self.values: dict[fx.Node, fx.Node] = {}
-        self.crossings: dict[tuple[fx.Node, Edge], fx.Node] = {}
+        self.crossings = blocks.ArmCache[tuple[fx.Node, Edge], fx.Node]()
         self.quantizers = {
             name: f"{STORE}.{store.provide_quantizer(name, number_format)}"
             for name, number_format in plan.quantizers.items()
@@ -48,6 +50,7 @@ class _Rewriter:
     def run(self, graph: fx.Graph) -> fx.Graph:
         idle = []
         for node in graph.nodes:
+            self.crossings.follow(node)
             edges = self.plan.edges.get(node, {})
             inputs = {
                 v: self._cross(v, edges[v]) if v in edges else self.values[v]
@@ -55,14 +58,16 @@ class _Rewriter:
             }
             new = self._replacement(node, inputs)
             self._note_rule(node)
-            if node not in self.folded and node not in self.plan.absorbed:
+            is_op = not blocks.is_one_of(node, (*blocks.MARKERS, *blocks.PLUMBING))
+            if is_op and node not in self.folded and node not in self.plan.absorbed:
                 quantized_inputs = tuple(
                     (new.all_input_nodes.index(inputs[value]), self.quantizers[edge.quantizer])
                     for value, edge in edges.items()
                     if edge.action == "reuse"
                     and not (value in self.plan.outputs or value in self.kept_by)
                 )
-                set_call_facts(new, CallFacts(facts(node).name, _pure_kind(node), quantized_inputs))
+                name, source = facts(node).name, facts(node).origin.source
+                set_call_facts(new, CallFacts(name, _pure_kind(node), quantized_inputs, source))
                 if is_constant(node) or (
                     is_metadata(node) and node.target in (getattr, "size", "dim")
                 ):
@@ -90,11 +95,10 @@ class _Rewriter:
         return f"{STORE}.{self.store.provide(role, name, build, *key)}"
 
     def _attribute(self, path: str) -> fx.Node:
-        # A region knows its module, for which FX has no path.
-        return self.graph.create_node("get_attr", path or "forward.module")
+        return self.graph.create_node("get_attr", path or OWN_MODULE)
 
     def _cross(self, value: fx.Node, edge: Edge) -> fx.Node:
-        if edge.action == "reuse" and value not in self.kept_by:
+        if blocks.is_starred(value) or (edge.action == "reuse" and value not in self.kept_by):
             return self.values[value]
         if (value, edge) not in self.crossings:
             options: dict[str, Any] = {}
@@ -139,7 +143,7 @@ class _Rewriter:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), inputs.__getitem__)
             return self._call(target, *args, **kwargs)
         new = self.graph.node_copy(node, inputs.__getitem__)
-        set_call_facts(new, CallFacts())
+        set_call_facts(new, CallFacts(source=facts(node).origin.source))
         return new
 
     def _layer(self, node: fx.Node, inputs: dict[fx.Node, fx.Node]) -> fx.Node:

@@ -16,7 +16,15 @@ def with_op_hooks(
     after: Callable[[str, Any], None],
 ) -> Program:
     """A copy that calls ``before(name)`` and ``after(name, result)`` around each of ``nodes``."""
+    return hooked_program(program.graph, nodes, before, after)
 
+
+def hooked_program(
+    source: fx.Graph,
+    nodes: Container[fx.Node],
+    before: Callable[[str], None],
+    after: Callable[[str, Any], None],
+) -> Program:
     def begin_op(name: str) -> None:  # FX writes calls of plain functions only
         before(name)
 
@@ -24,7 +32,7 @@ def with_op_hooks(
         after(name, result)
 
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for node in program.graph.nodes:
+    for node in source.nodes:
         if node in nodes:
             graph.call_function(begin_op, (call_facts(node).name,))
         copies[node] = graph.node_copy(node, copies.__getitem__)

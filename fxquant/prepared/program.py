@@ -1,7 +1,6 @@
 """A graph, compiled to a function, that can be stored without being traced again."""
 
 import hashlib
-import keyword
 import linecache
 import operator
 from collections.abc import Callable
@@ -12,9 +11,11 @@ import torch
 from torch import fx
 
 from fxquant.ir.facts import CallFacts, call_facts, set_call_facts
+from fxquant.prepared.codegen import python_code
 from fxquant.stored import ByName, Stored, name_of
-from fxquant.trace import primitives
 from fxquant.util.torch_private import OPERATOR_TYPES
+
+_sources: dict[str, list[str | None]] = {}  # of each line, by the name of a graph's code
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ def torch_attribute(path: str) -> Any:
     return operator.attrgetter(path)(torch) if path else torch
 
 
+def traced_from(filename: str, line: int) -> str | None:
+    """The user's line that a line of a graph's code stands for."""
+    return _sources[filename][line - 1] if filename in _sources else None
+
+
 class Program(Stored):
     run: Callable[..., Any]  # takes the module, then the arguments in order
 
@@ -46,11 +52,11 @@ class Program(Stored):
         self.compile()
 
     def compile(self) -> None:
-        generated = _printable(self.graph).python_code("self")
-        self.code = generated.src
-        filename = f"<fxquant graph {hashlib.sha1(self.code.encode()).hexdigest()[:8]}>"
+        self.code, scope, sources = python_code(self.graph)
+        digest = hashlib.sha1(ascii((self.code, sources)).encode()).hexdigest()
+        filename = f"<fxquant graph {digest[:8]}>"
+        _sources[filename] = sources
         linecache.cache[filename] = (len(self.code), None, self.code.splitlines(True), filename)
-        scope = dict(generated.globals)
         exec(compile(self.code, filename, "exec"), scope)
         self.run = scope["forward"]
 
@@ -85,29 +91,3 @@ def _storable(target: fx.node.Target) -> object:
         if name and getattr(torch_attribute(home[:-1]), name, None) is target:
             return _TorchName(home + name)
     return target
-
-
-def _printable(graph: fx.Graph) -> fx.Graph:
-    """The graph, or an equal one for which FX writes valid code whatever the user's names are."""
-    if not any(_has_odd_path(node) or node.name == "self" for node in graph.nodes):
-        return graph
-    new, values = fx.Graph(), dict[fx.Node, fx.Node]()
-    root = new.create_node("placeholder", "self", name="root")
-    for node in graph.nodes:
-        args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
-        if not _has_odd_path(node):
-            name = "self_" if node.name == "self" else node.name
-            values[node] = new.create_node(node.op, node.target, args, dict(kwargs), name)
-            continue
-        values[node] = new.call_function(primitives.attribute, (root, node.target))
-        if node.op == "call_module":
-            values[node] = new.call_function(primitives.call, (values[node], *args), dict(kwargs))
-    return new
-
-
-def _has_odd_path(node: fx.Node) -> bool:
-    """FX pastes paths into code. Python would reject, misread or normalize these."""
-    return node.op in ("get_attr", "call_module") and not all(
-        part.isascii() and (part.isalnum() or part.isidentifier()) and not keyword.iskeyword(part)
-        for part in str(node.target).split(".")
-    )

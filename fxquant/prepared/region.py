@@ -4,18 +4,18 @@ import inspect
 import operator
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, MappingProxyType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning, ModelError
-from fxquant.ir.guards import Guards
+from fxquant.ir.guards import Guards, Question
 from fxquant.ir.reads import has_global_hooks, has_hooks
-from fxquant.ir.reasons import Refusal, RefusalCode
+from fxquant.ir.reasons import Break, Refusal, RefusalCode
 from fxquant.ir.rows import Row
 from fxquant.plan.records import Decisions, Operation
 from fxquant.prepared.interception import Interception, run_unintercepted
@@ -32,6 +32,7 @@ from fxquant.util.exceptions import also_a
 from fxquant.util.ownership import Owned
 from fxquant.util.torch_private import buffer_table, child_table
 
+OWN_MODULE = "forward.module"  # FX has no path for a graph's module, but its region knows it
 # Building numbers the ops and adds to the store, so threads take turns.
 building = threading.RLock()
 
@@ -58,6 +59,7 @@ class Variant(Owned, Stored):
     quantizers: list[str] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)  # of its rows
     calls_python: bool = True
+    breaks: tuple[Break, ...] = ()
 
 
 class Builder(Protocol):
@@ -73,6 +75,8 @@ class Region(Attachment, Stored):
     """Every module that holds weights has one, since Python code may call any of them."""
 
     __name__ = "forward"
+    # By the mode, what the forward demands of a call if it rejects a plain one.
+    demands: Mapping[bool, Mapping[Question, bool]] = MappingProxyType({})
 
     def __init__(
         self,
@@ -127,12 +131,18 @@ class Region(Attachment, Stored):
             self._weights = self.interception.weights.under(self.path)
         return self._weights
 
+    def usual_answer(self, question: Question, is_training: bool | None = None) -> bool:
+        demanded = self.demands.get(
+            self.module.training if is_training is None else is_training, {}
+        )
+        return demanded.get(question, self.signature.usual_answer(question))
+
     def usual_variant(self) -> Variant | None:
         """The one for the module's present state and a plain call. It is built if need be."""
 
         def is_usual(variant: Variant) -> bool:
             answers = variant.guards.answers.items()
-            fits_call = all(self.signature.usual_answer(q) == answer for q, answer in answers)
+            fits_call = all(self.usual_answer(q) == answer for q, answer in answers)
             return fits_call and variant.guards.fit_model()
 
         with building:
@@ -185,7 +195,7 @@ class Region(Attachment, Stored):
             return self.detached()(*args, **kwargs)
         is_noted = is_active and not (store.is_converted or self._is_being_profiled())
         if variant is not None and variant.program is not None and arguments is not None:
-            values = [arguments[name] for name in self.signature.names]
+            values = [arguments[name] for name in self.signature.placeholders]
             # An empty batch, such as a detector's when it finds nothing, shows a quantizer nothing.
             if is_noted and not any(isinstance(v, Tensor) and not v.numel() for v in values[:1]):
                 store.usage.note_run(self.index, Run.AS_GRAPH)
@@ -196,9 +206,10 @@ class Region(Attachment, Stored):
             if (name := variant.guards.changed_during_call()) is not None:
                 self._give_up(name)
             return output
-        if is_noted:
+        output = self._run_python(args, kwargs)
+        if is_noted:  # a call that the forward rejects does not count
             store.usage.note_run(self.index, Run.AS_PYTHON)
-        return self._run_python(args, kwargs)
+        return output
 
     def _is_being_profiled(self) -> bool:
         """A hook makes a layer run by itself. That does not show that inference will."""

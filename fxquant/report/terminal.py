@@ -3,7 +3,8 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
 
 from rich.console import Group, RenderableType
 from rich.table import Table
@@ -48,11 +49,17 @@ def summary_lines(summary: Summary) -> list[tuple[str, str]]:
         lines.append(("Their boundaries", f"convert {_count(crossing)} elements on each run"))
     if runtime := summary.get("runtime"):  # a stored report may lack it
         lines += _runtime_lines(runtime)
-    grouped = Counter(f"{f['class']}: {f['reason']} ({short(f['source'])})" for f in forwards)
+    grouped = Counter(line for forward in forwards for line in _break_lines(forward))
     lines.append(("Python forwards", str(len(forwards) or "none")))
     lines += [("", f"{count} x {text}") for text, count in grouped.most_common(_LISTED)]
     lines += [("Note", note) for note in summary["notes"]]
     return lines + [("" if i else "Next", step) for i, step in enumerate(summary["next_steps"])]
+
+
+def _break_lines(forward: Mapping[str, Any]) -> Iterator[str]:
+    for each in forward.get("breaks") or [forward]:  # a stored report may lack them
+        cost = f": {each['cost']}" if "cost" in each else ""
+        yield f"{forward['class']}: {each['reason']} ({short(each['source'])}){cost}"
 
 
 def _runtime_lines(runtime: Runtime) -> list[tuple[str, str]]:

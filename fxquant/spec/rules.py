@@ -38,3 +38,8 @@ class Rules(Stored):
     def traces_options(self) -> bool:
         """Whether a call that passes flags through ``**kwargs`` gets a graph."""
         return self.version >= 2
+
+    @property
+    def defers_to_run_time(self) -> bool:
+        """Whether a graph can hold branches, loops and breaks. Without, the forward is Python."""
+        return self.version >= 2

@@ -5,8 +5,8 @@ import functools
 import importlib.util
 import logging
 import math
+import operator
 from collections import namedtuple
-from collections.abc import Callable
 from types import (
     CellType,
     ClassMethodDescriptorType,
@@ -24,14 +24,15 @@ from torch import Tensor, nn
 
 from fxquant.ir import reads
 from fxquant.ir.fingerprints import ABSENT, is_immutable_class, is_plain
-from fxquant.ir.guards import Question
 from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import primitives
 from fxquant.trace.bytecode import MUTABLE, Writes
-from fxquant.trace.proxy import RunTimeText, Traced
+from fxquant.trace.lessons import StateName
+from fxquant.trace.outer_state import CAPTURED, MODULE_INTERNALS, OuterState, state_name
+from fxquant.trace.proxy import Intrinsic, RunTimeText, Traced
 from fxquant.trace.type_inference import ATTRIBUTE_TYPES
-from fxquant.trace.values import Values, join
+from fxquant.trace.values import join
 from fxquant.util import torch_private
 
 # Torch's exporter replaces some of these while it runs, so a guard on them would fail there.
@@ -42,7 +43,6 @@ _CONTAINER_METHODS = {"values", "index", "sort"}  # that tensors have too
 _SIZES = ("shape", "ndim", "size", "dim", "numel")
 _LOGGING = {"debug", "info", "warning", "warn", "error", "critical", "exception", "log"}
 _USUAL_LOOKUPS = {"builtins", "collections", "functools", "itertools", "types", "numpy", "re"}
-_MODULE_INTERNALS = frozenset(vars(nn.Module())) | {"__dict__"}
 
 
 class Super(NamedTuple):
@@ -50,15 +50,9 @@ class Super(NamedTuple):
     instance: Any
 
 
-class Intrinsic(NamedTuple):
-    """A function of the machine's own, as a value that the forward may call."""
-
-    run: Callable[..., Any]
-
-
-class Attributes(Values):
-    def __init__(self, module: nn.Module, ask: Callable[[Question], bool]) -> None:
-        super().__init__(module, ask)
+class Attributes(OuterState):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self.fx_wrapped: set[int] = set()
         self.python_writes = Writes()  # by the Python code that the graph has called so far
         self.assigned: dict[tuple[int, str], Traced | None] = {}  # None if Python has run since
@@ -71,10 +65,15 @@ class Attributes(Values):
 
     def load_global(self, function: FunctionType, name: str) -> Any:
         scope = self.read(function, "slot", "__globals__")
+        key = scope.get("__name__", ""), name
+        if self.is_state(key):
+            return self.read_state(operator.getitem, scope, name)
         if (value := self.read(scope, "item", name)) is not ABSENT:
             if torch_private.is_fx_wrapped(scope, name):
                 self.fx_wrapped.add(id(value))
-            return self._unless_changed(value, name, self.python_writes.variables)
+            return self._unless_changed(
+                self.found_as(key, value), key, self.python_writes.variables
+            )
         if name in _BUILTINS:
             return self.adopted(_BUILTINS[name])
         value = self.read(self.value_at(self.outside.read(0, "import", "builtins")), "own", name)
@@ -82,17 +81,29 @@ class Attributes(Values):
             raise NameError(f"name '{name}' is not defined")
         return value
 
+    def store_global(self, function: FunctionType, name: str, value: Any) -> None:
+        scope = self.read(function, "slot", "__globals__")
+        self.require_state((scope.get("__name__", ""), name), RefusalCode.ASSIGNS_OUTER, value)
+        self.write_state(operator.setitem, scope, name, value)
+
     def load_cell(self, cell: CellType, name: str) -> Any:
+        key = CAPTURED, name
+        if self.is_state(key) and self.is_outer(cell):
+            return self.read_state(getattr, cell, "cell_contents")
         if (value := self.read(cell, "slot", "cell_contents")) is ABSENT:
             raise NameError(f"the variable '{name}' has no value")
         if not self.is_outer(cell):
             return value
-        return self._unless_changed(value, name, self.python_writes.variables)
+        return self._unless_changed(self.found_as(key, value), key, self.python_writes.variables)
 
     def store_cell(self, cell: CellType, name: str, value: Any) -> None:
         if self.is_outer(cell):
+            self.require_state((CAPTURED, name), RefusalCode.ASSIGNS_OUTER, value)
+            self.write_state(setattr, cell, "cell_contents", value)
+        elif id(cell) in self.lent_cells:
             self.refuse(RefusalCode.ASSIGNS_OUTER, name=name)
-        cell.cell_contents = value
+        else:
+            cell.cell_contents = value
 
     def import_module(self, function: FunctionType, name: str, names: Any, level: int) -> Any:
         name = importlib.util.resolve_name(
@@ -109,12 +120,13 @@ class Attributes(Values):
             raise
         return self.value_at(self.outside.read(0, "import", name))
 
-    def _unless_changed(self, value: Any, name: str, assigned: set[str]) -> Any:
+    def _unless_changed(self, value: Any, key: StateName, assigned: set[str]) -> Any:
         """Python code that the graph has called was not run, so the trace may see an old value."""
         if type(value) is not Traced and not isinstance(value, nn.Module):
+            name = key[1]
             is_mutated = isinstance(value, MUTABLE) and name in self.python_writes.containers
             if is_mutated or (name in assigned and name != "training"):
-                self.refuse(RefusalCode.READS_CHANGED, name=name)
+                self.learn_state(key, RefusalCode.READS_CHANGED)
         return value
 
     # Reading attributes
@@ -150,6 +162,8 @@ class Attributes(Values):
             return self.adopted(getattr(owner, name))
         if issubclass(kind, logging.Logger) and name.partition("_")[0] in _LOGGING:
             return Intrinsic(functools.partial(self.notify, self.read(owner, "own", "name"), name))
+        if self.is_state_of(owner, name):
+            return self.read_state(getattr, owner, name)
         if (id(owner), name) in self.assigned:
             known = self.assigned[id(owner), name]
             return self.at_path(join(self.paths[id(owner)], name)) if known is None else known
@@ -164,11 +178,12 @@ class Attributes(Values):
         if type(value) is Traced or not self.outside.holds(owner):
             return self._rebuilt_by_hook(owner, name, value)
         self._baked.add((id(owner), name))
-        if not self.outside.python_has_run or name in _MODULE_INTERNALS:
+        self.found_as(key := state_name(owner, name), value)
+        if not self.outside.python_has_run or name in MODULE_INTERNALS:
             return value
         if isinstance(owner, nn.Module) and isinstance(value, MUTABLE) and _may_be_a_store(value):
-            self.refuse(RefusalCode.READS_CHANGED, name=name)
-        return self._unless_changed(value, name, self.python_writes.attributes)
+            self.learn_state(key, RefusalCode.READS_CHANGED)
+        return self._unless_changed(value, key, self.python_writes.attributes)
 
     def _rebuilt_by_hook(self, owner: Any, name: str, value: Any) -> Any:
         if id(owner) in self.paths and name in vars(owner):
@@ -265,6 +280,8 @@ class Attributes(Values):
         is_tensor, node = value.value_type is ValueType.TENSOR, value.node
         if name == "__class__":
             return self.type_of(value)
+        if name == "__enter__":  # outside a `with`, the plan would not know where the block ends
+            self.refuse(RefusalCode.CHANGES_AUTOGRAD)
         if is_tensor and not hasattr(Tensor, name):
             self.refuse(RefusalCode.ASKS_OF_VALUE, question=f"has .{name}")
         if name in _SIZES and (shape := self.known_shape(value)) is not None:
@@ -276,7 +293,8 @@ class Attributes(Values):
         if callable(getattr(Tensor, name, None)) and (
             is_tensor or not (name in _CONTAINER_METHODS or is_device)
         ):
-            return Intrinsic(functools.partial(self.call_method, value, name))
+            as_value = functools.partial(self.builtin, getattr, ValueType.UNKNOWN, value, name)
+            return Intrinsic(functools.partial(self.call_method, value, name), as_value)
         return self.function(getattr, (value, name), ATTRIBUTE_TYPES.get(name, ValueType.UNKNOWN))
 
     def known_shape(self, value: Traced) -> Any:
@@ -292,9 +310,12 @@ class Attributes(Values):
     # Writing attributes
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
-        if type(owner) is Traced:
+        if type(owner) is not Traced:
+            self.call(self.special(owner, "__setattr__"), name, value)
+        elif self.defers:
+            self.write_state(setattr, owner, name, value)
+        else:
             self.refuse(RefusalCode.ASSIGNS_TENSOR_ATTRIBUTE, name=name)
-        self.call(self.special(owner, "__setattr__"), name, value)
 
     def store_attribute(self, owner: Any, name: str, value: Any) -> None:
         """As ``object.__setattr__``."""
@@ -304,18 +325,29 @@ class Attributes(Values):
             self.call(self.read(shared, "slot", "fset"), owner, value)
         elif not is_immutable_class(type(shared)) and self._is_data_descriptor(shared):
             self.call(self.special(shared, "__set__"), owner, value)
-        elif self.is_outer(owner) or name in ("__class__", "__dict__"):
+        elif name in ("__class__", "__dict__"):
             self.refuse(RefusalCode.ASSIGNS_ATTRIBUTE, name=name)
+        elif self.is_outer(owner):
+            self.require_state(state_name(owner, name), RefusalCode.ASSIGNS_ATTRIBUTE, value)
+            # Python's own `setattr` would run an overriding `__setattr__` a second time.
+            is_overridden = type(self.read(kind, "inherited", "__setattr__")) is FunctionType
+            self.write_state(object.__setattr__ if is_overridden else setattr, owner, name, value)
         else:
             object.__setattr__(owner, name, value)
 
     def assign_to_layer(self, module: nn.Module, name: str, value: Any) -> None:
-        """A graph can store a tensor in a layer, unless it relied on what was there."""
+        """A tensor is known to the reads that follow. Any other value is read at run time."""
+        if self.defers and self._is_data_descriptor(self.read(type(module), "inherited", name)):
+            return self.store_attribute(module, name, value)
         is_tensor = type(value) is Traced and value.value_type is ValueType.TENSOR
         is_parameter = name in torch_private.parameter_table(module)
         is_baked = (id(module), name) in self._baked
-        if not is_tensor or is_parameter or is_baked or id(module) not in self.paths:
+        if is_parameter or name in torch_private.child_table(module):
             self.refuse(RefusalCode.KEEPS_STATE, name=name)
+        is_unknown = self.depth or self.is_state_of(module, name)
+        if not is_tensor or is_baked or is_unknown or id(module) not in self.paths:
+            self.require_state(state_name(module, name), RefusalCode.KEEPS_STATE, value)
+            return self.write_state(nn.Module.__setattr__, module, name, value)
         self.function(primitives.assign, (module, name, value), ValueType.SOMETHING)
         self.assigned[id(module), name] = value
 

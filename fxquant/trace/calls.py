@@ -1,27 +1,29 @@
 """The machine's layer for calls: it follows Python, records torch's ops, and refuses the rest."""
 
+import contextlib
 import functools
+import inspect
 import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodType
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
+from fxquant.ir.facts import facts
 from fxquant.ir.fingerprints import ABSENT, is_immutable_class, is_plain
-from fxquant.ir.reasons import RefusalCode
+from fxquant.ir.reasons import Refusal, RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import primitives
-from fxquant.trace.attributes import Intrinsic
-from fxquant.trace.bytecode import Writes
+from fxquant.trace.bytecode import Writes, writes_of_callable
 from fxquant.trace.containers import home_of
-from fxquant.trace.frame import NULL, Frame, bind
+from fxquant.trace.frame import NULL, Frame, Machine, bind
 from fxquant.trace.intrinsics import INTRINSICS
 from fxquant.trace.natives import Natives, is_pure_library
-from fxquant.trace.proxy import Traced
+from fxquant.trace.proxy import Intrinsic, Splice, Traced, has_splice
 from fxquant.trace.type_inference import factory_type, result_type
 from fxquant.trace.values import method_behind
 from fxquant.util import torch_private
@@ -40,6 +42,9 @@ _LOST_EFFECTS = {
     ("grad_mode.py", "__init__"): RefusalCode.WITH_BLOCK,
     ("autocast_mode.py", "__init__"): RefusalCode.WITH_BLOCK,
 }
+_DECORATORS = (RefusalCode.CONTEXT_DECORATOR, RefusalCode.AUTOCAST)  # each is a `with` block
+_ENTERING = ("BEFORE_WITH", "LOAD_SPECIAL")
+_DATA_METHODS = frozenset(name for cls in (list, dict, set, str, int, float) for name in dir(cls))
 # A graph is the eager forward, whoever runs it.
 _EAGER_ANSWERS = torch_private.TRACING_QUERIES | {
     torch.compiler.is_compiling: False,
@@ -59,6 +64,10 @@ _DEEPEST = 150  # frames; each takes several of Python's own
 
 
 class Calls(Natives):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._contexts: set[fx.Node] = set()  # torch's context managers
+
     def call_layer(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         raise NotImplementedError
 
@@ -67,18 +76,20 @@ class Calls(Natives):
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(function)
+        if has_splice(args):
+            args = self.spread(function, args, kwargs)
         if kind is Intrinsic:
             return function.run(*args, **kwargs)
         if kind in (MethodType, BuiltinFunctionType) and _is_custom_function(function.__self__):
-            self.refuse(RefusalCode.CUSTOM_FUNCTION)
+            return self._call_custom(function, args, kwargs)
         if kind is MethodType:
             return self.call(function.__func__, function.__self__, *args, **kwargs)
         if kind is BuiltinFunctionType and (method := method_behind(function)):
             return self.call(method, function.__self__, *args, **kwargs)
         if kind is Traced:
-            return self.call_python(
-                "a callable", Writes(), primitives.call, (function, *args), kwargs
-            )
+            return self._call_proxy(function, args, kwargs)
+        if self.defers_context(function):
+            return self._make_context(function, args, kwargs)
         if issubclass(kind, torch_private.OPERATOR_TYPES):
             return self._record_op(function, args, kwargs)
         is_hashed_by_id = kind is type or is_immutable_class(kind)
@@ -108,6 +119,106 @@ class Calls(Natives):
             raise TypeError(f"a '{kind.__name__}' is not callable")
         return self.call_native(function, args, kwargs)
 
+    def spread(self, function: Any, args: Args, kwargs: Kwargs) -> Args:
+        """An op takes starred arguments as they come. Other code needs them one by one."""
+        kind = type(function)
+        if kind in (Traced, MethodType) or (kind is Intrinsic and function.as_value):
+            return args
+        if kind is not FunctionType:
+            is_op = issubclass(kind, torch_private.OPERATOR_TYPES) or (
+                kind is BuiltinFunctionType and torch_private.is_operator_function(function)
+            )
+            if is_op or isinstance(function, nn.Module) or hasattr(function, "__objclass__"):
+                return args
+            self.refuse(RefusalCode.NEEDS_LENGTH)
+        if not self.takes_splice(function, args):
+            self.refuse(RefusalCode.NEEDS_LENGTH)
+        code, place = function.__code__, [type(arg) for arg in args].index(Splice)
+        if code.co_flags & inspect.CO_VARARGS:
+            return args
+        named = set(kwargs) & set(code.co_varnames[: code.co_argcount])
+        count = code.co_argcount - len(named) - place
+        return (*args[:place], *self.unpack(args[place:], count))
+
+    def takes_splice(self, function: FunctionType, args: Args) -> bool:
+        """Whether the starred arguments go to its own ``*args``, or else their count is fixed."""
+        code = function.__code__
+        if code.co_flags & inspect.CO_VARARGS:
+            return not has_splice(args[: code.co_argcount])
+        return not self.read(function, "slot", "__defaults__")
+
+    def _call_custom(self, method: Any, args: Args, kwargs: Kwargs) -> Any:
+        """A custom autograd function is one op."""
+        cls, name = method.__self__, method.__name__
+        if not self.defers or name != "apply":
+            self.refuse(RefusalCode.CUSTOM_FUNCTION)
+        apply = self.builtin(getattr, ValueType.SOMETHING, self._found_at_run_time(cls), name)
+        writes = writes_of_callable(inspect.getattr_static(cls, "forward").__get__(None, cls))
+        target = primitives.Whole.of_operand(cls.__name__)
+        return self.call_python(cls.__name__, writes, target, (apply, *args), kwargs)
+
+    def _call_scripted(self, function: Any, args: Args, kwargs: Kwargs) -> Traced:
+        """It is one op, as a scripted layer is."""
+        if not self.defers:
+            self.refuse(RefusalCode.CALLS_COMPILED)
+        name, found = function.name, self._found_at_run_time(function)
+        target = primitives.Whole.of_operand(name)
+        return self.call_python(name, Writes(), target, (found, *args), kwargs)
+
+    def _found_at_run_time(self, value: object) -> Any:
+        index = self.outside.index_of(value)
+        return value if index is None else self.looked_up(index, ValueType.SOMETHING)
+
+    def _call_proxy(self, function: Traced, args: Args, kwargs: Kwargs) -> Traced:
+        node, target = function.node, primitives.call
+        is_method = node.target is getattr and node.args[1] in _DATA_METHODS
+        if self.defers and not is_method:  # it may be a layer, or use one's weights
+            target = primitives.Whole.of_operand("callable")
+        result = self.call_python("a callable", Writes(), target, (function, *args), kwargs)
+        is_after_break = any(facts(value).fallback for value in node.all_input_nodes)
+        if self.defers and not (is_method or is_after_break):
+            facts(result.node).fallback = Refusal.of(RefusalCode.CALLS_VALUE, self.source())
+        return result
+
+    # Context managers
+
+    def defers_context(self, function: Any) -> bool:
+        """Whether it makes one of torch's, which change nothing that a guard watches."""
+        kind = type(function)
+        is_maker = kind is FunctionType and _is_torch_context_function(function)
+        return (
+            is_maker or (issubclass(kind, type) and _is_torch_context(function))
+        ) and self.defers
+
+    def _make_context(self, function: Any, args: Args, kwargs: Kwargs) -> Traced:
+        if function is torch.set_grad_enabled:  # it acts at once
+            callers = (f for f in reversed(self.frames) if f.code.co_name != "clone")
+            frame = next(callers)
+            if not any(step.name in _ENTERING for step in frame.steps[frame.next : frame.next + 2]):
+                self.refuse(RefusalCode.CHANGES_AUTOGRAD)
+        manager = self.builtin(function, ValueType.SOMETHING, *args, **kwargs)
+        self._contexts.add(manager.node)
+        return manager
+
+    def context_method(self, manager: Any, name: str) -> Any:
+        """``__enter__`` or ``__exit__``."""
+        if not self.defers:
+            self.refuse(RefusalCode.WITH_BLOCK)
+        if type(manager) is not Traced and not _is_torch_context(self.type_of(manager)):
+            if (method := self.special(manager, name)) is ABSENT:
+                raise TypeError(f"a '{type(manager).__name__}' has no {name}")
+            return method
+        if type(manager) is Traced and manager.node not in self._contexts:
+            self.refuse(RefusalCode.WITH_BLOCK)
+        if name == "__enter__":
+            return Intrinsic(lambda: self.builtin(primitives.enter, ValueType.UNKNOWN, manager))
+
+        def leave(kind: Any, error: Any, traceback: Any) -> None:
+            details = (kind, error, traceback) if type(error) is Traced else (None, None, None)
+            self.builtin(primitives.leave, ValueType.SOMETHING, manager, *details)
+
+        return Intrinsic(leave)
+
     def _call_known(self, function: Any, args: Args, kwargs: Kwargs) -> Any:
         """``ABSENT`` if the machine has no way of its own to make this call."""
         if function in INTRINSICS:
@@ -136,7 +247,9 @@ class Calls(Natives):
         code, home = function.__code__, function.__module__ or ""
         if author(code.co_filename) is Author.TORCH:
             frame = os.path.basename(code.co_filename), code.co_name
-            if reason := _LOST_EFFECTS.get(frame):
+            if home == "torch.random" and self.defers:
+                self.refuse(RefusalCode.AMBIENT_STATE, name=f"torch.{function.__name__}")
+            if (reason := _LOST_EFFECTS.get(frame)) and not (reason in _DECORATORS and self.defers):
                 self.refuse(reason)
             if frame == torch_private.COMPILER_TAG_FRAME:
                 return None
@@ -155,7 +268,7 @@ class Calls(Natives):
         self.read(function, "slot", "__globals__")  # the functions that it makes share them
         cells = self.view(self.read(function, "slot", "__closure__")) if code.co_freevars else ()
         values = bind(function, args, kwargs, functools.partial(self._default, function))
-        return Frame(self, function, values, list(cells)).run()
+        return Frame(cast(Machine, self), function, values, list(cells)).run()
 
     def _default(self, function: FunctionType, place: int | str) -> Any:
         if isinstance(place, str):
@@ -184,7 +297,7 @@ class Calls(Natives):
         if hasattr(function, "__objclass__") and not (args and type(args[0]) is Traced):
             return self.call_native(function, args, kwargs)
         if isinstance(function, torch.jit.ScriptFunction):
-            self.refuse(RefusalCode.CALLS_COMPILED)
+            return self._call_scripted(function, args, kwargs)
         if name == torch_private.SET_GRAD_ENABLED:
             self.refuse(RefusalCode.CHANGES_AUTOGRAD)
         is_op = torch_private.is_operator_function(function) or hasattr(function, "__objclass__")
@@ -222,12 +335,30 @@ class Calls(Natives):
     ) -> Traced:
         """Record a call of code that the trace does not run: a layer by its path, or a function."""
         op = "call_module" if isinstance(target, str) else "call_function"
+        if self.defers:
+            released = {id(value): value for value in (*args, *kwargs.values())}
+            released = {key: self.release(value) for key, value in released.items()}
+            args = tuple(released[id(value)] for value in args)
+            kwargs = {name: released[id(value)] for name, value in kwargs.items()}
         result = self.record(op, target, *self.by_reference((args, kwargs)), ValueType.UNKNOWN)  # type: ignore[call-arg]
         self.escape((*args, *kwargs.values()), callee)
         self.outside.python_has_run = True
         self.python_writes.add(writes)
         self.assigned = dict.fromkeys(self.assigned)
         return result
+
+
+def _is_torch_context(cls: type) -> bool:
+    return cls.__module__.startswith("torch.") and hasattr(cls, "__enter__")
+
+
+def _is_torch_context_function(function: FunctionType) -> bool:
+    """One that ``contextlib.contextmanager`` has wrapped."""
+    inner = vars(function).get("__wrapped__")
+    is_wrapped = (
+        function.__code__.co_filename == contextlib.__file__ and type(inner) is FunctionType
+    )
+    return is_wrapped and author(inner.__code__.co_filename) is Author.TORCH  # type: ignore[union-attr]
 
 
 def _is_custom_function(owner: object) -> bool:

@@ -6,14 +6,13 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from fxquant.errors import first_line
 from fxquant.ir.fingerprints import ABSENT, is_plain
 from fxquant.ir.reads import CONTAINERS
 from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace.bytecode import MUTATORS
-from fxquant.trace.operators import Operators
-from fxquant.trace.proxy import Traced
+from fxquant.trace.proxy import Traced, has_splice
+from fxquant.trace.sequences import Sequences
 
 # The roles of each method's arguments: see `prepared`.
 _METHODS = {
@@ -25,15 +24,19 @@ _METHODS = {
     **dict.fromkeys(("popitem", "popleft", "rotate", "__mul__", "__rmul__", "__imul__"), "l"),
     **dict.fromkeys(("update", "__init__", "__or__", "__ior__"), "m"),
 }
+_FRAME_READERS = ("locals", "globals", "dir", "eval", "exec", "_getframe", "breakpoint")
+_BLIND_TO_LENGTH = ("append", "__add__", "copy", "clear")
 _COPYING = ("copy", "__copy__", "__add__", "__mul__", "__rmul__", "__or__")
 
 
-class Containers(Operators):
+class Containers(Sequences):
     def refuse_call(self, function: Any, args: tuple[Any, ...] = ()) -> NoReturn:
         homes = (home_of(function), *(home_of(type(arg)) for arg in args[:1]))
         if any("random" in home for home in homes):
             self.refuse(RefusalCode.DRAWS_RANDOM)
         name = getattr(function, "__name__", type(function).__name__)
+        if name in _FRAME_READERS:
+            self.refuse(RefusalCode.READS_FRAME, name=name)
         self.refuse(RefusalCode.AMBIENT_STATE, name=name)
 
     def prepared(
@@ -78,10 +81,10 @@ class Containers(Operators):
     def run_native(self, function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         try:
             return function(*args, **kwargs)
-        except (TypeError, ValueError, AttributeError) as error:
+        except (TypeError, ValueError, AttributeError):
             # With real values it might not raise, so the forward must not catch this.
             if self.holds_proxy((args, kwargs)):
-                self.refuse(RefusalCode.RAISES, error=first_line(error))
+                self.refuse(RefusalCode.NEEDS_NUMBER)
             raise
 
     def call_container_method(
@@ -91,6 +94,14 @@ class Containers(Operators):
         is_mapping = issubclass(cls, dict | types.MappingProxyType)
         if name in MUTATORS:
             self.check_changeable(owner)
+        if type(owner) in (list, tuple) and not self.is_outer(owner):
+            if name in ("extend", "__iadd__"):
+                self.extend(owner, *args)
+                return owner if name == "__iadd__" else None
+            if name in _BLIND_TO_LENGTH and has_splice(owner):
+                return method(owner, *(map(self.seen, args) if name == "__add__" else args))
+        if name == "__add__" and type(args[0]) is cls and has_splice(args[0]):
+            return method(self.view(owner), args[0])
         if isinstance(owner, dict) and name in ("__getitem__", "get", "__contains__"):
             return self._look_up(owner, name, *args)
         if isinstance(owner, OrderedDict) and type(owner) is not OrderedDict:
@@ -160,6 +171,8 @@ class Containers(Operators):
 
     def extreme(self, function: Any, *args: Any, key: Any = None, **options: Any) -> Any:
         """``min`` or ``max``."""
+        if len(args) == 1 and key is None and self.is_open(args[0]):
+            return self.builtin(function, ValueType.UNKNOWN, self.as_tuple(args[0]), **options)
         if proxies := [arg for arg in args if type(arg) is Traced]:
             is_number = {proxy.value_type for proxy in proxies} == {ValueType.NUMBER}
             options |= {} if key is None else {"key": key}

@@ -4,13 +4,18 @@ An instruction that has no method here is refused.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any, NoReturn, Protocol
 
-from fxquant.trace.instructions import Instruction, always_raises, instructions
+from fxquant.ir.reasons import RefusalCode
+from fxquant.trace.instructions import Instruction, instructions
+from fxquant.trace.iterators import OpenIterator
+from fxquant.trace.paths import always_raises
+from fxquant.trace.proxy import RunTimeText, Traced
 
 NULL: Any = object()  # an unbound local, or the empty slot beside a callable
+LOST: Any = object()  # a variable that no graph can carry out of the arms which have set it
 _CONVERSIONS = {1: str, 2: repr, 3: ascii}
 
 
@@ -19,26 +24,32 @@ class Machine(Protocol):
 
     frames: list["Frame"]
 
+    def refuse(self, code: RefusalCode, **details: object) -> NoReturn: ...
     def unsupported(self, instruction: Instruction) -> NoReturn: ...
     def note_failure(self, error: Exception) -> None: ...
+    def attempt(self, operation: str, /, *operands: Any, **keywords: Any) -> Any: ...
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
     def load_global(self, function: FunctionType, name: str) -> Any: ...
+    def store_global(self, function: FunctionType, name: str, value: Any) -> None: ...
     def load_cell(self, cell: CellType, name: str) -> Any: ...
     def store_cell(self, cell: CellType, name: str, value: Any) -> None: ...
     def import_module(self, function: FunctionType, name: str, names: Any, level: int) -> Any: ...
     def get_attribute(self, owner: Any, name: str) -> Any: ...
     def set_attribute(self, owner: Any, name: str, value: Any) -> None: ...
-    def get_item(self, container: Any, key: Any) -> Any: ...
     def set_item(self, container: Any, key: Any, value: Any) -> None: ...
-    def delete_item(self, container: Any, key: Any) -> None: ...
-    def operate(self, symbol: str, left: Any, right: Any) -> Any: ...
-    def operate_on_one(self, name: str, value: Any) -> Any: ...
-    def contains(self, container: Any, item: Any) -> Any: ...
-    def is_same(self, left: Any, right: Any) -> bool: ...
-    def truth(self, value: Any, surviving: Callable[[], bool | None] = ...) -> bool: ...
-    def iterate(self, value: Any) -> Iterator[Any]: ...
+    def condition(self, value: Any, surviving: Callable[[], bool | None] = ...) -> Any: ...
+    def as_bool(self, value: Any, negated: bool = False) -> Any: ...
+    def iterate_any(self, value: Any) -> Any: ...
+    def extend(self, target: list[Any], values: Any) -> None: ...
     def unpack(self, value: Any, length: int) -> list[Any]: ...
+    def unpack_around(self, value: Any, before: int, after: int) -> list[Any]: ...
     def text(self, value: Any, conversion: Callable[[Any], str] | None, spec: Any) -> Any: ...
-    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any: ...
+    def context_method(self, manager: Any, name: str) -> Any: ...
+    def branch(self, frame: "Frame", condition: Any, if_true: Any, if_false: Any) -> None: ...
+    def loop_over(self, frame: "Frame", iterator: OpenIterator, leave: Any) -> None: ...
+    def guards_ops(self, frame: "Frame", handler: int) -> bool: ...
+    def protect(self, frame: "Frame", handler: int) -> None: ...
+    def throw(self, error: Any) -> NoReturn: ...
 
 
 class Frame:
@@ -54,32 +65,48 @@ class Frame:
         self.stack: list[Any] = []
         self.keywords: tuple[str, ...] = ()
         self.handled: BaseException | None = None
-        self.is_done = False
+        self.resumes_at: int | None = None  # of a generator that has more to give
+        self.sink: list[Any] | None = None  # takes what it yields, so that it need not stop
+        self.stops: list[Callable[[int], bool]] = []  # where the arms that it is in end
+        self.protected: set[int] = set()  # the handlers that the graph has at this point
 
     def run(self) -> Any:
         """Until it returns or yields."""
         self.machine.frames.append(self)
         try:
-            while True:
-                self.step = step = self.steps[self.next]
-                self.next += 1
-                if step.name == "RETURN_GENERATOR":
-                    return Generator(self)
-                if step.name in ("RETURN_VALUE", "YIELD_VALUE"):
-                    self.is_done = step.name == "RETURN_VALUE"
-                    return self.stack.pop()
-                try:
-                    (_METHODS.get(step.name) or self.machine.unsupported(step))(self, step)
-                except Exception as error:
-                    if step.handler is None:
-                        self.is_done = True
-                        self.machine.note_failure(error)
-                        raise
-                    del self.stack[step.handler.depth :]
-                    self.stack += [None, error] if step.handler.keeps_position else [error]
-                    self.next = step.handler.index
+            self.advance()
+            return self.stack.pop()
         finally:
             self.machine.frames.pop()
+
+    def advance(self) -> None:
+        """Until it returns or yields, or one of its ``stops`` holds."""
+        machine, steps, stops = self.machine, self.steps, self.stops
+        while self.next < len(steps) and not (stops and any(stop(self.next) for stop in stops)):
+            step = steps[self.next]
+            if step.catchers and (handler := self._new_handler(step)) is not None:
+                machine.protect(self, handler)
+                continue
+            self.step = step
+            self.next += 1
+            try:
+                (_METHODS.get(step.name) or machine.unsupported(step))(self, step)
+            except Exception as error:
+                if step.handler is None:
+                    machine.note_failure(error)
+                    raise
+                del self.stack[step.handler.depth :]
+                self.stack += [None, error] if step.handler.keeps_position else [error]
+                self.next = step.handler.index
+
+    def _new_handler(self, step: Instruction) -> int | None:
+        new = (index for index in step.catchers if index not in self.protected)
+        return next((index for index in new if self.machine.guards_ops(self, index)), None)
+
+    def _bound(self, value: Any, name: str) -> Any:
+        if value is LOST:
+            self.machine.refuse(RefusalCode.LOST_VARIABLE, name=name)
+        return value
 
     def _pop(self, count: int) -> list[Any]:
         start = len(self.stack) - count
@@ -110,7 +137,7 @@ class Frame:
     def LOAD_FAST(self, step: Instruction) -> None:
         if self.locals[step.arg] is NULL:
             raise UnboundLocalError(f"the local variable '{step.value}' has no value")
-        self.stack.append(self.locals[step.arg])
+        self.stack.append(self._bound(self.locals[step.arg], step.value))
 
     def LOAD_FAST_AND_CLEAR(self, step: Instruction) -> None:
         self.stack.append(self.locals[step.arg])
@@ -127,7 +154,8 @@ class Frame:
         self.locals[step.arg] = CellType() if value is NULL else CellType(value)
 
     def LOAD_DEREF(self, step: Instruction) -> None:
-        self.stack.append(self.machine.load_cell(self.locals[step.arg], step.value))
+        value = self.machine.load_cell(self.locals[step.arg], step.value)
+        self.stack.append(self._bound(value, step.value))
 
     def STORE_DEREF(self, step: Instruction) -> None:
         self.machine.store_cell(self.locals[step.arg], step.value, self.stack.pop())
@@ -139,6 +167,9 @@ class Frame:
     def LOAD_GLOBAL(self, step: Instruction) -> None:
         self.stack.append(self.machine.load_global(self.function, step.value))
 
+    def STORE_GLOBAL(self, step: Instruction) -> None:
+        self.machine.store_global(self.function, step.value, self.stack.pop())
+
     def IMPORT_NAME(self, step: Instruction) -> None:
         level, names = self._pop(2)
         self.stack.append(self.machine.import_module(self.function, step.value, names, level))
@@ -149,7 +180,7 @@ class Frame:
     # Attributes and items
 
     def LOAD_ATTR(self, step: Instruction) -> None:
-        self.stack.append(self.machine.get_attribute(self.stack.pop(), step.value))
+        self.stack.append(self.machine.attempt("get_attribute", self.stack.pop(), step.value))
 
     def LOAD_SUPER_ATTR(self, step: Instruction) -> None:
         owner = self.machine.call(*self._pop(3))
@@ -160,51 +191,53 @@ class Frame:
         self.machine.set_attribute(owner, step.value, value)
 
     def BINARY_SUBSCR(self, step: Instruction) -> None:
-        self.stack.append(self.machine.get_item(*self._pop(2)))
+        self.stack.append(self.machine.attempt("get_item", *self._pop(2)))
 
     def BINARY_SLICE(self, step: Instruction) -> None:
         container, start, stop = self._pop(3)
-        self.stack.append(self.machine.get_item(container, slice(start, stop)))
+        self.stack.append(self.machine.attempt("get_item", container, slice(start, stop)))
 
     def STORE_SUBSCR(self, step: Instruction) -> None:
         value, container, key = self._pop(3)
-        self.machine.set_item(container, key, value)
+        self.machine.attempt("set_item", container, key, value)
 
     def STORE_SLICE(self, step: Instruction) -> None:
         value, container, start, stop = self._pop(4)
-        self.machine.set_item(container, slice(start, stop), value)
+        self.machine.attempt("set_item", container, slice(start, stop), value)
 
     def DELETE_SUBSCR(self, step: Instruction) -> None:
-        self.machine.delete_item(*self._pop(2))
+        self.machine.attempt("delete_item", *self._pop(2))
 
     # Operators
 
     def BINARY_OP(self, step: Instruction) -> None:
-        self.stack.append(self.machine.operate(step.value, *self._pop(2)))
+        self.stack.append(self.machine.attempt("operate", step.value, *self._pop(2)))
 
     COMPARE_OP = BINARY_OP
 
     def UNARY_NEGATIVE(self, step: Instruction) -> None:
-        self.stack.append(self.machine.operate_on_one("neg", self.stack.pop()))
+        self.stack.append(self.machine.attempt("operate_on_one", "neg", self.stack.pop()))
 
     def UNARY_POSITIVE(self, step: Instruction) -> None:
-        self.stack.append(self.machine.operate_on_one("pos", self.stack.pop()))
+        self.stack.append(self.machine.attempt("operate_on_one", "pos", self.stack.pop()))
 
     def UNARY_INVERT(self, step: Instruction) -> None:
-        self.stack.append(self.machine.operate_on_one("invert", self.stack.pop()))
+        self.stack.append(self.machine.attempt("operate_on_one", "invert", self.stack.pop()))
 
     def UNARY_NOT(self, step: Instruction) -> None:
-        self.stack.append(not self.machine.truth(self.stack.pop()))
+        self.stack.append(self.machine.as_bool(self.stack.pop(), negated=True))
 
     def TO_BOOL(self, step: Instruction) -> None:
-        self.stack.append(self.machine.truth(self.stack.pop()))
+        self.stack.append(self.machine.as_bool(self.stack.pop()))
 
     def IS_OP(self, step: Instruction) -> None:
-        self.stack.append(self.machine.is_same(*self._pop(2)) != bool(step.arg))
+        answer = self.machine.attempt("is_same", *self._pop(2))
+        self.stack.append(self.machine.as_bool(answer, negated=True) if step.arg else answer)
 
     def CONTAINS_OP(self, step: Instruction) -> None:
         item, container = self._pop(2)
-        self.stack.append(self.machine.truth(self.machine.contains(container, item)) != step.arg)
+        answer = self.machine.attempt("contains", container, item)
+        self.stack.append(self.machine.as_bool(answer, negated=bool(step.arg)))
 
     # Containers and text
 
@@ -238,8 +271,8 @@ class Frame:
         self.stack[-step.arg].append(value)
 
     def LIST_EXTEND(self, step: Instruction) -> None:
-        values = self.machine.iterate(self.stack.pop())
-        self.stack[-step.arg].extend(values)
+        values = self.stack.pop()
+        self.machine.extend(self.stack[-step.arg], values)
 
     def LIST_TO_TUPLE(self, step: Instruction) -> None:
         self.stack.append(tuple(self.stack.pop()))
@@ -269,10 +302,7 @@ class Frame:
 
     def UNPACK_EX(self, step: Instruction) -> None:
         after, before = divmod(step.arg, 256)
-        values = list(self.machine.iterate(self.stack.pop()))
-        if (end := len(values) - after) < before:
-            raise ValueError("not enough values to unpack")
-        self.stack += reversed([*values[:before], values[before:end], *values[end:]])
+        self.stack += reversed(self.machine.unpack_around(self.stack.pop(), before, after))
 
     def FORMAT_VALUE(self, step: Instruction) -> None:
         spec = self.stack.pop() if step.arg & 4 else ""
@@ -290,8 +320,8 @@ class Frame:
 
     def BUILD_STRING(self, step: Instruction) -> None:
         parts = self._pop(step.arg)
-        unknown = [part for part in parts if not isinstance(part, str)]
-        self.stack.append(unknown[0] if unknown else "".join(parts))
+        is_known = all(isinstance(part, str) for part in parts)
+        self.stack.append("".join(parts) if is_known else RunTimeText(str.join, "", parts))
 
     # Jumps and loops
 
@@ -306,36 +336,34 @@ class Frame:
                 return jumps_on
             return not jumps_on if always_raises(self.steps, step.target or 0) else None
 
-        if self.machine.truth(self.stack.pop(), surviving) == jumps_on:
-            self._jump(step)
+        arms = {jumps_on: lambda: self._jump(step), not jumps_on: lambda: None}
+        condition = self.machine.condition(self.stack.pop(), surviving)
+        if type(condition) is Traced:
+            self.machine.branch(self, condition, arms[True], arms[False])
+        else:
+            arms[condition]()
 
     POP_JUMP_IF_FALSE = POP_JUMP_IF_TRUE
 
-    def POP_JUMP_IF_NONE(self, step: Instruction) -> None:
-        if self.machine.is_same(self.stack.pop(), None) != ("NOT" in step.name):
-            self._jump(step)
-
-    POP_JUMP_IF_NOT_NONE = POP_JUMP_IF_NONE
-
-    def JUMP_IF_TRUE_OR_POP(self, step: Instruction) -> None:
-        if self.machine.truth(self.stack[-1]) == ("TRUE" in step.name):
-            self._jump(step)
-        else:
-            self.stack.pop()
-
-    JUMP_IF_FALSE_OR_POP = JUMP_IF_TRUE_OR_POP
-
     def GET_ITER(self, step: Instruction) -> None:
-        self.stack.append(self.machine.iterate(self.stack.pop()))
+        self.stack.append(self.machine.iterate_any(self.stack.pop()))
 
     def FOR_ITER(self, step: Instruction) -> None:
-        self.stack.append(next(self.stack[-1], NULL))
-        if self.stack[-1] is NULL:
-            self._pop(2)
+        def leave() -> None:
+            self.stack.pop()
             self._jump(step)
+
+        if isinstance(self.stack[-1], OpenIterator):
+            self.machine.loop_over(self, self.stack[-1], leave)
+        elif (item := next(self.stack[-1], NULL)) is NULL:
+            leave()
+        else:
+            self.stack.append(item)
 
     def SEND(self, step: Instruction) -> None:
         """Of ``yield from``. Nothing can send a value to our generators."""
+        if isinstance(self.stack[-2], OpenIterator):
+            self.machine.refuse(RefusalCode.NEEDS_LENGTH)
         try:
             self.stack[-1] = next(self.stack[-2])
         except StopIteration as stop:
@@ -344,6 +372,23 @@ class Frame:
             self.next += self.steps[self.next].name == "END_SEND"
 
     # Functions
+
+    def RETURN_VALUE(self, step: Instruction) -> None:
+        self.stack, self.next = self.stack[-1:], len(self.steps)
+        self.locals = [NULL] * len(self.locals)  # so that arms which return agree in them
+
+    def RETURN_GENERATOR(self, step: Instruction) -> None:
+        self.stack.append(Generator(self))
+        self.resumes_at, self.next = self.next, len(self.steps)
+
+    def YIELD_VALUE(self, step: Instruction) -> None:
+        if self.sink is not None:
+            self.sink.append(self.stack.pop())
+            self.stack.append(None)
+        elif self.stops:
+            self.machine.refuse(RefusalCode.NEEDS_LENGTH)
+        else:
+            self.resumes_at, self.next = self.next, len(self.steps)
 
     def KW_NAMES(self, step: Instruction) -> None:
         self.keywords = step.value
@@ -358,7 +403,7 @@ class Frame:
         values = [value for value in self._pop(step.arg - len(names) + 2) if value is not NULL]
         if values[0] is super and len(values) == 1:
             values += self._arguments_of_super()
-        self.stack.append(self.machine.call(*values, **keywords))
+        self.stack.append(self.machine.attempt("call", *values, **keywords))
 
     def _arguments_of_super(self) -> list[Any]:
         first, names = self.locals[0], self.code.co_freevars
@@ -371,7 +416,8 @@ class Frame:
         keywords = self.stack.pop() if step.arg & 1 else NULL
         function, args = (value for value in self._pop(3) if value is not NULL)
         keywords = {} if keywords is NULL else self.machine.call(dict, keywords)
-        self.stack.append(self.machine.call(function, *self.machine.iterate(args), **keywords))
+        self.machine.extend(values := list[Any](), args)
+        self.stack.append(self.machine.attempt("call", function, *values, **keywords))
 
     def MAKE_FUNCTION(self, step: Instruction) -> None:
         code = self.stack.pop()
@@ -397,12 +443,14 @@ class Frame:
     def RAISE_VARARGS(self, step: Instruction) -> None:
         error = self._pop(step.arg)[0] if step.arg else self.handled
         error = self.machine.call(error) if isinstance(error, type) else error
-        if not isinstance(error, Exception):  # such as SystemExit, which must not end the trace
+        if not isinstance(error, Exception | Traced):  # SystemExit must not end the trace
             self.machine.unsupported(step)
-        raise error
+        self.machine.throw(error)
 
     def RERAISE(self, step: Instruction) -> None:
-        raise self.stack.pop()
+        if type(error := self.stack.pop()) is Traced:
+            self.machine.throw(error)
+        raise error
 
     def INTRINSIC_STOPITERATION_ERROR(self, step: Instruction) -> None:
         """``Generator`` does this, as it has to before 3.12."""
@@ -416,7 +464,24 @@ class Frame:
 
     def CHECK_EXC_MATCH(self, step: Instruction) -> None:
         classes = self.stack.pop()
-        self.stack.append(self.machine.call(isinstance, self.stack[-1], classes))
+        self.stack.append(self.machine.attempt("call", isinstance, self.stack[-1], classes))
+
+    def BEFORE_WITH(self, step: Instruction) -> None:
+        manager = self.stack.pop()
+        self.stack.append(self.machine.context_method(manager, "__exit__"))
+        self.stack.append(self.machine.call(self.machine.context_method(manager, "__enter__")))
+
+    def LOAD_SPECIAL(self, step: Instruction) -> None:
+        self.stack.append(self.machine.context_method(self.stack.pop(), step.value))
+
+    def WITH_EXCEPT_START(self, step: Instruction) -> None:
+        error, leave = self.stack[-1], self.stack[-step.arg]
+        if type(error) is not Traced:
+            self.stack.append(self.machine.call(leave, type(error), error, None))
+            return
+        kind = self.machine.attempt("call", type, error)
+        traceback = self.machine.get_attribute(error, "__traceback__")
+        self.stack.append(self.machine.call(leave, kind, error, traceback))
 
 
 _METHODS = {name: method for name, method in vars(Frame).items() if name.isupper()}
@@ -432,16 +497,23 @@ class Generator:
         return self
 
     def __next__(self) -> Any:
-        if self.frame.is_done:
+        frame = self.frame
+        if frame.resumes_at is None:
             raise StopIteration
-        self.frame.stack.append(None)
+        frame.next, frame.resumes_at = frame.resumes_at, None
+        frame.stack.append(None)
         try:
-            value = self.frame.run()
+            value = frame.run()
         except StopIteration as error:
             raise RuntimeError("generator raised StopIteration") from error
-        if self.frame.is_done:
+        if frame.resumes_at is None:
             raise StopIteration(value)
         return value
+
+    @property
+    def is_open(self) -> bool:
+        """Whether it is an expression over items that only a run knows."""
+        return any(isinstance(value, OpenIterator) for value in self.frame.locals[:1])
 
 
 def bind(

@@ -17,7 +17,6 @@ _SYNONYMS = {
     "LOAD_FAST_BORROW": "LOAD_FAST",
     "LOAD_FAST_CHECK": "LOAD_FAST",
     "LOAD_SMALL_INT": "LOAD_CONST",
-    "LOAD_SPECIAL": "BEFORE_WITH",
     "JUMP_FORWARD": "JUMP",
     "JUMP_BACKWARD": "JUMP",
     "JUMP_BACKWARD_NO_INTERRUPT": "JUMP",
@@ -32,8 +31,10 @@ _PAIRS = {
     "STORE_FAST_LOAD_FAST": ("STORE_FAST", "LOAD_FAST"),
     "STORE_FAST_STORE_FAST": ("STORE_FAST", "STORE_FAST"),
 }
-_COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+# Then come `tuple`, `all` and `any`: 3.14 compares with them to inline a call. We keep the call.
+_COMMON_CONSTANTS = (AssertionError, NotImplementedError, None, None, None)
 _NEVER_GO_ON = ("JUMP", "RAISE_VARARGS", "RERAISE", "RETURN_VALUE")
+_JUMPS = ("JUMP", "POP_JUMP", "FOR_ITER", "SEND", "END_ASYNC_FOR")
 _COERCES_TO_BOOL = 16  # a bit in the argument of COMPARE_OP, from 3.13
 _VERSION = sys.version_info[:2]
 
@@ -65,7 +66,7 @@ class Instruction:
     first_copy: int  # the offset of the first instruction that has the same source
     target: int | None = None  # the index that it may jump to
     handler: Handler | None = None
-    is_in_try: bool = False  # and not merely in a block that Python itself cleans up after
+    catchers: tuple[int, ...] = ()  # the handlers of each `try` and `with`, outermost first
 
     @property
     def goes_on(self) -> bool:
@@ -86,9 +87,9 @@ def _decoded(code: CodeType, identity: int) -> list[Instruction]:
         source = (raw.positions, raw.opname) if has_columns else raw.offset
         start = line, raw.positions.col_offset if raw.positions else None
         first = copies.setdefault(source, raw.offset)
-        if raw.opcode in dis.hasjrel:
-            jumps[len(steps)] = raw.argval
         for name, arg, value in _spelled(raw, after, code):
+            if raw.opcode in dis.hasjrel and name.startswith(_JUMPS):
+                jumps[len(steps)] = raw.argval
             steps.append(Instruction(name, arg, value, raw.offset, line, start, first))
     offsets = [step.offset for step in steps]
     for index, offset in jumps.items():
@@ -101,7 +102,7 @@ def _decoded(code: CodeType, identity: int) -> list[Instruction]:
         for step in steps[low:high]:
             step.handler = Handler(index, entry.depth, entry.lasti)
     for step in steps:
-        step.is_in_try = _reaches_users_handler(steps, step)
+        step.catchers = _catchers(steps, step)
     return steps
 
 
@@ -137,36 +138,27 @@ def _spelled(
             is_method = name == "LOAD_METHOD" or (_VERSION >= (3, 12) and arg & 1)
             load = name.replace("METHOD", "ATTR"), arg, value
             return [load, ("PUSH_NULL", 0, None)] if is_method else [load]
+        case "LOAD_SPECIAL":
+            return [(name, 0, ("__enter__", "__exit__", "", "")[arg]), ("PUSH_NULL", 0, None)]
+        case "WITH_EXCEPT_START":
+            arg = 5 if _VERSION >= (3, 14) else 4  # how deep `__exit__` lies
         case "CALL_FUNCTION_EX" if _VERSION >= (3, 14):
             arg = 1  # there is always a slot for the keywords
         case _ if name in _PAIRS:
             return list(zip(_PAIRS[name], divmod(arg, 16), value, strict=True))
     name = name.replace("_FORWARD_IF", "_IF").replace("_BACKWARD_IF", "_IF")
+    if name.endswith("_NONE") and name.startswith("POP_JUMP"):
+        test = [("LOAD_CONST", 0, None), ("IS_OP", 0, None)]
+        return [*test, ("POP_JUMP_IF_FALSE" if "NOT" in name else "POP_JUMP_IF_TRUE", 0, None)]
+    if name.endswith("_OR_POP"):
+        jump = f"POP_{name.removesuffix('_OR_POP')}", 0, None
+        return [("COPY", 1, None), jump, ("POP_TOP", 0, None)]
     return [(_SYNONYMS.get(name, name), arg, value)]
 
 
-def _reaches_users_handler(steps: list[Instruction], step: Instruction) -> bool:
-    seen = set()
-    while step.handler is not None and step.handler not in seen:
-        seen.add(step.handler)
+def _catchers(steps: list[Instruction], step: Instruction) -> tuple[int, ...]:
+    seen: list[int] = []
+    while step.handler is not None and step.handler.index not in seen:
+        seen.append(step.handler.index)
         step = steps[step.handler.index]
-        if step.name == "PUSH_EXC_INFO":
-            return True
-    return False
-
-
-def always_raises(steps: list[Instruction], start: int) -> bool:
-    """Whether each path from ``start`` ends in a ``raise``."""
-    pending, seen = [start], set()
-    while pending:
-        if (index := pending.pop()) in seen:
-            continue
-        seen.add(index)
-        step = steps[index]
-        # A loop that began before `start` goes on with the forward's work.
-        is_outer_loop = step.target is not None and step.target <= index and step.target < start
-        if step.name in ("RETURN_VALUE", "YIELD_VALUE") or is_outer_loop:
-            return False
-        pending += [] if step.target is None else [step.target]
-        pending += [index + 1] if step.goes_on else []
-    return True
+    return tuple(index for index in reversed(seen) if steps[index].name == "PUSH_EXC_INFO")

@@ -18,15 +18,17 @@ from torch import Tensor, nn
 from fxquant.ir.fingerprints import ABSENT, is_plain
 from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
-from fxquant.trace.attributes import Intrinsic, Super
+from fxquant.trace.attributes import Super
+from fxquant.trace.iterators import OpenIterator
 from fxquant.trace.natives import Natives
-from fxquant.trace.proxy import COMPARISONS, OPERATORS, RunTimeText, Traced
+from fxquant.trace.proxy import COMPARISONS, OPERATORS, Intrinsic, RunTimeText, Traced, has_splice
+from fxquant.trace.type_inference import builtin_type
 from fxquant.util.authors import is_library_code
 
 Machine = Natives
 _PYTHON_TYPES: dict[ValueType, list[type]] = {
     ValueType.SHAPE: [torch.Size],
-    ValueType.NUMBER: [int, float],
+    ValueType.NUMBER: [int, float, bool],
 }
 _SAMPLE_TENSOR = torch.empty(0)
 
@@ -51,6 +53,12 @@ def _isinstance(machine: Machine, value: Any, classes: Any) -> bool:
     return isinstance(_SAMPLE_TENSOR, classes)
 
 
+def _issubclass(machine: Machine, cls: Any, classes: Any) -> bool:
+    if type(cls) is Traced:
+        machine.refuse(RefusalCode.TESTS_TYPE)
+    return issubclass(machine.looked_at(cls), _classes(machine, classes))
+
+
 def _has_some_tensors(cls: Any) -> bool:
     """Such as ``torch.FloatTensor``, or a user's subclass."""
     is_subclass = issubclass(cls, Tensor) and not cls.__module__.startswith("torch.")
@@ -59,6 +67,8 @@ def _has_some_tensors(cls: Any) -> bool:
 
 def _classes(machine: Machine, classes: Any) -> Any:
     """One class, or a flat tuple of them. A union, or ``typing.List``, gives its classes."""
+    if type(classes) is Traced:
+        machine.refuse(RefusalCode.TESTS_TYPE)
     if not isinstance(classes, type):
         members = machine.view(classes) if type(classes) is tuple else None
         origin = getattr(classes, "__origin__", None)  # from 3.14 on, a union has a class there
@@ -73,6 +83,8 @@ def _classes(machine: Machine, classes: Any) -> Any:
 
 
 def _getattr(machine: Machine, owner: Any, name: Any, default: Any = ABSENT) -> Any:
+    if default is not ABSENT and machine.is_state_of(owner, _name(machine, name)):
+        return machine.read_state(getattr, owner, name, default)
     if default is not ABSENT and type(owner) is Traced:
         _hasattr(machine, owner, name)
     try:
@@ -83,7 +95,9 @@ def _getattr(machine: Machine, owner: Any, name: Any, default: Any = ABSENT) -> 
         return default
 
 
-def _hasattr(machine: Machine, owner: Any, name: Any) -> bool:
+def _hasattr(machine: Machine, owner: Any, name: Any) -> Any:
+    if machine.is_state_of(owner, _name(machine, name)):
+        return machine.read_state(hasattr, owner, name)
     if type(owner) is not Traced:
         return _getattr(machine, owner, name, missing := object()) is not missing
     if owner.value_type is not ValueType.TENSOR or not hasattr(Tensor, _name(machine, name)):
@@ -108,6 +122,8 @@ def _id(machine: Machine, value: Any) -> int:
 
 
 def _next(machine: Machine, iterator: Any, *default: Any) -> Any:
+    if isinstance(iterator, OpenIterator):
+        return machine.builtin(next, ValueType.UNKNOWN, iterator, *default)
     return next(machine.iterate(iterator), *default)
 
 
@@ -117,10 +133,41 @@ def _reversed(machine: Machine, values: Any) -> Any:
 
 
 def _sum(machine: Machine, values: Any, start: Any = 0) -> Any:
-    items = list(machine.iterate(values))
+    machine.extend(items := list[Any](), values)
+    if has_splice(items):
+        return machine.builtin(sum, builtin_type(sum, (items,)), items, start)
     if is_plain((*items, start)):  # from 3.12 it adds floats more exactly than + does
         return sum(items, start)
     return functools.reduce(functools.partial(machine.operate, "+"), items, start)
+
+
+def _any_or_all(function: Callable[..., bool], machine: Machine, values: Any) -> Any:
+    if machine.is_open(values):
+        before, items = machine.last_node(), machine.as_tuple(values)
+        if machine.has_effects_after(before):  # Python would stop at the decisive item
+            machine.refuse(RefusalCode.NEEDS_LENGTH)
+        return machine.builtin(function, ValueType.NUMBER, items)
+    return _first_decisive(function, machine, values)
+
+
+def _first_decisive(function: Callable[..., bool], machine: Machine, values: Any) -> Any:
+    items, decisive = machine.iterate(values), function is any
+    for item in items:
+        if type(answer := machine.condition(item)) is Traced and machine.defers:
+            return machine.call(machine.adopted(_first_or_later), answer, items, decisive)
+        if bool(answer) == decisive:
+            return decisive
+    return not decisive
+
+
+def _first_or_later(first: Any, rest: Any, decisive: bool) -> bool:
+    """The machine traces this, so that an item is computed only if it is needed."""
+    if (not first) != decisive:
+        return decisive
+    for item in rest:
+        if (not item) != decisive:
+            return decisive
+    return not decisive
 
 
 def _filter(machine: Machine, test: Any, values: Any) -> Any:
@@ -161,7 +208,7 @@ def _set_on_module(machine: Machine, module: nn.Module, name: str, value: Any) -
 # Each takes the machine first. One that gives ABSENT leaves the call to the function itself.
 INTRINSICS: dict[Any, Callable[..., Any]] = {
     isinstance: _isinstance,
-    issubclass: lambda m, cls, classes: issubclass(m.looked_at(cls), _classes(m, classes)),
+    issubclass: _issubclass,
     type: lambda m, value: m.type_of(value),
     super: lambda m, cls, instance: Super(cls, instance),
     getattr: _getattr,
@@ -171,14 +218,14 @@ INTRINSICS: dict[Any, Callable[..., Any]] = {
     callable: _callable,
     id: _id,
     len: lambda m, value: m.length(value),
-    bool: lambda m, value=False: m.truth(value),
-    iter: lambda m, values: m.iterate(values),
+    bool: lambda m, value=False: m.as_bool(value),
+    iter: lambda m, values: m.iterate_any(values),
     next: _next,
     reversed: _reversed,
     filter: _filter,
     sum: _sum,
-    any: lambda m, values: any(map(m.truth, m.iterate(values))),
-    all: lambda m, values: all(map(m.truth, m.iterate(values))),
+    any: functools.partial(_any_or_all, any),
+    all: functools.partial(_any_or_all, all),
     sorted: lambda m, values, **options: m.sorted(values, **options),
     min: lambda m, *args, **options: m.extreme(builtins.min, *args, **options),
     max: lambda m, *args, **options: m.extreme(builtins.max, *args, **options),

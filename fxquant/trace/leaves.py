@@ -1,6 +1,7 @@
-"""The modules that a graph calls as one op instead of tracing through them."""
+"""The modules and functions that a graph calls as one op instead of tracing through them."""
 
 from collections.abc import Callable
+from types import CodeType
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
+from fxquant.util.authors import Author, author
 from fxquant.util.copying import structural_copy
 from fxquant.util.torch_private import (
     buffer_table,
@@ -15,6 +17,15 @@ from fxquant.util.torch_private import (
 )
 
 _NORM_FORWARDS = (nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward)
+_PYTHON_BY_DESIGN = ("MultiheadAttention", "TransformerEncoder", "RNN", "LSTM", "GRU")
+# They loop or branch on the number of boxes, so a back end needs them whole, to replace them.
+_BOX_FUNCTIONS = {
+    "torchvision.ops.boxes.batched_nms",
+    "torchvision.ops.poolers.MultiScaleRoIAlign.forward",
+    "torchvision.models.detection._utils.BoxCoder.decode",
+    "torchvision.models.detection.roi_heads.paste_masks_in_image",
+    "torchvision.models.detection.roi_heads.heatmaps_to_keypoints",
+}
 _NORM_STATE = ("weight", "bias", "running_mean", "running_var")
 
 
@@ -30,6 +41,16 @@ def has_forward(module: nn.Module) -> bool:
 def is_stock(module: nn.Module) -> bool:
     """Whether torch itself wrote the module's forward."""
     return (forward_of(module).__module__ or "").startswith("torch.")
+
+
+def is_python_by_design(code: CodeType) -> bool:
+    """Stock attention and recurrent layers: their weights are quantized as Python uses them."""
+    is_stock_code = author(code.co_filename) is Author.TORCH_LAYER
+    return is_stock_code and code.co_qualname.startswith(_PYTHON_BY_DESIGN)
+
+
+def is_box_function(function: Callable[..., Any]) -> bool:
+    return f"{function.__module__}.{function.__qualname__}" in _BOX_FUNCTIONS
 
 
 def is_batch_norm(module: nn.Module) -> bool:

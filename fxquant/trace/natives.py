@@ -19,9 +19,9 @@ from fxquant.ir.fingerprints import PLAIN_TYPES
 from fxquant.ir.reads import CONTAINERS
 from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
-from fxquant.trace.attributes import Intrinsic
 from fxquant.trace.containers import Containers, home_of
-from fxquant.trace.proxy import COMPARISONS, OPERATORS, RunTimeText, Traced
+from fxquant.trace.iterators import Count
+from fxquant.trace.proxy import COMPARISONS, OPERATORS, Intrinsic, RunTimeText, Traced
 
 # The roles of each function's arguments: see `Containers.prepared`.
 _FUNCTIONS: dict[object, str] = {
@@ -53,6 +53,17 @@ class Natives(Containers):
             return self._call_native_method(function, args[0], args[1:], kwargs)
         if function is torch.finfo and not (args or kwargs):
             args = (self.call(self.get_attribute(self.imported("torch"), "get_default_dtype")),)
+        if function in _FUNCTIONS and any(map(self.is_open, args)):
+            if function in (list, tuple):
+                self.extend(items := list[Any](), *args)
+                return function(items)
+            if function is zip:
+                return self.zipped(*args)
+            if (
+                function is enumerate
+                and type(start := (*args[1:], kwargs.get("start", 0))[0]) is int
+            ):
+                return self.zipped(Count(self, start, 1), args[0])
         if function in _FUNCTIONS:
             return self.run_native(function, *self.prepared(_FUNCTIONS[function], args, kwargs))
         if home == "math" or function in (round, abs):
@@ -86,9 +97,11 @@ class Natives(Containers):
         if issubclass(cls, CONTAINERS) and cls is not torch.Size:
             return self.call_container_method(method, owner, args, kwargs)
         if cls is str and name in ("format", "join", "__mod__"):
-            args = tuple(self.looked_through(a) if name == "join" else a for a in args)
+            if name == "join":
+                self.extend(parts := list[Any](), *args)
+                args = (parts,)
             if self.holds_proxy((args, kwargs)):
-                return RunTimeText()
+                return RunTimeText(method, owner, *args, **kwargs)
         if cls is torch.Size and name in ("__add__", "__radd__"):  # a tuple of traced sizes
             first, second = (tuple(owner), *args) if name == "__add__" else (*args, tuple(owner))
             return self.call_container_method(tuple.__add__, first, (second,), {})
@@ -101,6 +114,8 @@ class Natives(Containers):
             owner = self.view(owner) if cls is numpy.ndarray else self.looked_at(owner)
         elif self.is_outer(owner) or cls.__module__ not in _ITERATOR_HOMES or cls is object:
             self.refuse_call(method, (owner,))
+        if name == "__next__":
+            self.note_advance(owner)
         values, keywords = self.prepared("l", args, kwargs)
         return self.run_native(method, [owner, *values], keywords)
 

@@ -1,23 +1,27 @@
-"""The machine's layer for operators, truth, items, loops and text."""
+"""The machine's layer for operators, truth, items and text."""
 
-import itertools
 import operator
 from collections.abc import Callable, Iterator
-from types import GeneratorType, GenericAlias, UnionType
+from types import GenericAlias, UnionType
 from typing import Any
 
 from fxquant.ir.fingerprints import ABSENT, is_immutable_class, is_plain
-from fxquant.ir.reads import CONTAINERS
 from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import primitives
-from fxquant.trace.attributes import Attributes, Intrinsic
-from fxquant.trace.frame import Generator
-from fxquant.trace.proxy import COMPARISONS, OPERATORS, RunTimeText, Traced
+from fxquant.trace.attributes import Attributes
+from fxquant.trace.proxy import (
+    COMPARISONS,
+    OPERATORS,
+    Intrinsic,
+    RunTimeText,
+    Splice,
+    Traced,
+    has_splice,
+)
 from fxquant.trace.type_inference import item_type
 
 _MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_MOST_ITEMS = 1_000_000  # a longer loop would be no use as a graph
 
 
 def is_annotation(value: object) -> bool:
@@ -26,6 +30,12 @@ def is_annotation(value: object) -> bool:
     if issubclass(kind, type):
         return not hasattr(kind, "__getitem__")
     return kind.__module__ == "typing" or kind in (GenericAlias, UnionType)
+
+
+def native_operator(symbol: str) -> Callable[[Any, Any], Any]:
+    if symbol in COMPARISONS or symbol in OPERATORS:
+        return getattr(operator, f"__{(OPERATORS | COMPARISONS)[symbol]}__")
+    return getattr(operator, f"i{OPERATORS[symbol.removesuffix('=')]}")
 
 
 class IsNone(BaseException):
@@ -39,14 +49,18 @@ class Operators(Attributes):
         is_comparison = symbol in COMPARISONS
         is_in_place = not is_comparison and symbol not in OPERATORS
         name = COMPARISONS[symbol] if is_comparison else OPERATORS[symbol.removesuffix("=")]
-        native = getattr(operator, f"__{'i' * is_in_place}{name}__")
+        native = native_operator(symbol)
         if is_plain(left) and is_plain(right):
             return native(left, right)
         if name == "or" and all(v is None or is_annotation(v) for v in (left, right)):
             return self.adopted(left | right)
         is_text = isinstance(left, str | RunTimeText) and not is_comparison
         if is_text and self.holds_proxy((left, right)) and name in ("add", "mod"):
-            return RunTimeText()
+            return RunTimeText(getattr(operator, name), left, right)
+        if symbol == "+=" and type(left) is list and self.is_open(right):
+            self.check_changeable(left)
+            self.extend(left, right)
+            return left
         if type(left) is Traced:
             return native(left, right)
         if type(right) is Traced and is_immutable_class(type(left)):
@@ -87,11 +101,11 @@ class Operators(Attributes):
 
     def holds_proxy(self, value: Any) -> bool:
         if type(value) in (list, tuple, dict) and not is_plain(value):
-            value = self.view(value)
+            value = self.seen(value)
             return any(map(self.holds_proxy, value.values() if type(value) is dict else value))
         if type(value) is slice:
             return self.holds_proxy((value.start, value.stop, value.step))
-        return type(value) in (Traced, RunTimeText)
+        return type(value) in (Traced, RunTimeText, Splice)
 
     def check_changeable(self, value: object) -> None:
         if self.is_outer(value):
@@ -103,7 +117,12 @@ class Operators(Attributes):
         if type(left) is not Traced or left is right:
             return left is right
         if right is None:
-            if left.value_type is ValueType.UNKNOWN and self.ask(left, "is None"):
+            is_item = (
+                left.value_type is ValueType.SOMETHING and left.node.target is operator.getitem
+            )
+            if (left.value_type is ValueType.UNKNOWN or (is_item and self.defers)) and self.ask(
+                left, "is None"
+            ):
                 raise IsNone
             return False
         if type(right) is not Traced and left.value_type is ValueType.TENSOR:
@@ -112,20 +131,31 @@ class Operators(Attributes):
             self.refuse(RefusalCode.TESTS_TYPE)
         return hash(left) == hash(right)
 
-    def truth(self, value: Any, surviving: Callable[[], bool | None] = lambda: None) -> bool:
+    def truth(self, value: Any) -> bool:
+        return bool(self.condition(value))  # a proxy refuses
+
+    def condition(self, value: Any, surviving: Callable[[], bool | None] = lambda: None) -> Any:
+        """A bool, or a proxy whose truth only a run knows."""
         if is_plain(value):
             return bool(value)
+        if type(value) in (list, tuple) and has_splice(value):
+            value = self.builtin(len, ValueType.NUMBER, value)
         if type(value) is Traced:
             if value.node.op == "placeholder" and value.node.target in self.flags:
                 return self.ask(value, "is true")
             if (answer := surviving()) is None:
-                return bool(value)  # which refuses
+                return value
             self.require(value, answer)
             return answer
         for name in ("__bool__", "__len__"):
             if (method := self.special(value, name)) is not ABSENT:
-                return self.truth(self.call(method))
+                return self.condition(self.call(method))
         return True
+
+    def as_bool(self, value: Any, negated: bool = False) -> Any:
+        if type(answer := self.condition(value)) is Traced and self.defers:
+            return self.builtin(operator.not_ if negated else bool, ValueType.NUMBER, answer)
+        return bool(answer) != negated
 
     # Items
 
@@ -138,12 +168,24 @@ class Operators(Attributes):
             return self.function(operator.getitem, (container, key), value_type)
         if is_plain(container) and is_plain(key):
             return container[key]
+        if type(container) in (list, tuple) and has_splice(container):
+            return self._item_near_splice(container, key)
         if is_annotation(container):
             return self.adopted(container[key])
         return self.call_special(container, "__getitem__", key)
 
+    def _item_near_splice(self, container: Any, key: Any) -> Any:
+        if len(self.seen(container)) == 1:
+            item = self.get_item(container[0].items, key)
+            return type(container)([Splice(item)]) if type(key) is slice else item
+        if type(key) is not int or has_splice(container[key:] if key < 0 else container[: key + 1]):
+            self.refuse(RefusalCode.NEEDS_LENGTH)
+        return container[key]
+
     def set_item(self, container: Any, key: Any, value: Any) -> None:
         if type(container) is Traced:
+            if container.value_type is not ValueType.TENSOR and self.defers and not is_plain(value):
+                value = self.release(value)
             self.function(operator.setitem, (container, key, value), ValueType.SOMETHING)
         else:
             self.call_special(container, "__setitem__", key, value)
@@ -165,54 +207,25 @@ class Operators(Attributes):
         shape = self.known_shape(value)
         return self.function(len, (value,), ValueType.NUMBER) if shape is None else shape[0]
 
-    # Loops
-
     def iterate(self, value: Any) -> Iterator[Any]:
-        """An iterator that Python's own functions may drive."""
-        kind = type(value)
-        if kind is Traced or kind in CONTAINERS or is_plain(value):
-            return iter(self.view(value))
-        if kind in (Generator, GeneratorType) and not self.is_outer(value):
-            return value
-        if (method := self.special(value, "__iter__")) is ABSENT:
-            self.call_special(value, "__len__")  # so that a loop over just anything fails at once
-            return self._until(IndexError, lambda index: self.get_item(value, index))
-        iterator = self.call(method)
-        is_native = is_immutable_class(type(iterator)) and not self.is_outer(iterator)
-        if is_native or type(iterator) is Generator:
-            return iterator
-        return self._until(StopIteration, lambda _: self.call_special(iterator, "__next__"))
+        raise NotImplementedError
 
-    def _until(self, end: type[Exception], item: Callable[[int], Any]) -> Iterator[Any]:
-        for index in range(_MOST_ITEMS):
-            try:
-                value = item(index)
-            except end:
-                return
-            yield value
-        self.refuse(RefusalCode.NEEDS_LENGTH)
+    def is_open(self, value: Any) -> bool:
+        raise NotImplementedError
 
-    def unpack(self, value: Any, length: int) -> list[Any]:
-        if type(value) is not Traced:
-            items = list(itertools.islice(self.iterate(value), length + 1))
-            if len(items) != length:
-                raise ValueError(f"expected {length} values to unpack")
-            return items
-        if value.value_type is ValueType.UNKNOWN:
-            value = self.function(primitives.unpack, (value, length), ValueType.UNKNOWN)
-        else:
-            self.function(primitives.require_length, (value, length), ValueType.SOMETHING)
-        return [self.get_item(value, index) for index in range(length)]
+    def extend(self, target: list[Any], values: Any) -> None:
+        raise NotImplementedError
 
     # Text
 
     def text(self, value: Any, conversion: Callable[[Any], str] | None, spec: Any) -> Any:
         """Text that depends on more than plain values is not known until run time."""
+        later = RunTimeText(primitives.formatted, value, conversion, spec)
         if type(value) in (list, tuple, dict, set) and not self.holds_proxy(value):
             value = self.looked_at(value)
         elif not is_plain(value) and not isinstance(value, type | str | int | float):
-            return RunTimeText()
+            return later
         if type(spec) is not str:
-            return RunTimeText()
+            return later
         value = self.looked_at(value)
-        return format(value if conversion is None else conversion(value), spec)
+        return primitives.formatted(value, conversion, spec)

@@ -1,7 +1,7 @@
 """The stand-in for a value while tracing. It refuses whatever it cannot record."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 from torch import Tensor, fx
@@ -10,7 +10,6 @@ from fxquant.ir.facts import facts
 from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import primitives
-from fxquant.trace.type_inference import operator_type
 
 OPERATORS = {
     **{"+": "add", "-": "sub", "*": "mul", "/": "truediv", "//": "floordiv", "%": "mod"},
@@ -39,11 +38,11 @@ class Recording(Protocol):
 class Traced:
     """Its special methods are for Python's own functions, which may meet it inside a container."""
 
-    __slots__ = ("node", "outer", "recorder")
+    __slots__ = ("node", "outer", "recorder", "scope")
     __array_ufunc__ = None  # a NumPy scalar then leaves an operator to it
 
-    def __init__(self, recorder: Recording, node: fx.Node) -> None:
-        self.recorder, self.node = recorder, node
+    def __init__(self, recorder: Recording, node: fx.Node, scope: tuple[int, ...]) -> None:
+        self.recorder, self.node, self.scope = recorder, node, scope
         self.outer: OuterTensor | None = None
 
     @property
@@ -73,8 +72,38 @@ class Traced:
         return self._as_key() if self.outer is None else self.recorder.identity_of(self.outer)
 
 
+class Intrinsic(NamedTuple):
+    """A function of the machine's own, as a value that the forward may call."""
+
+    run: Callable[..., Any]
+    as_value: Callable[[], Traced] | None = None  # for when the forward does not call it
+
+
 class RunTimeText:
-    """A string with a traced value in it. It may serve as the message of a check, and no more."""
+    """A string with a traced value in it. The graph builds it only if something reads it."""
+
+    def __init__(self, function: Callable[..., str], /, *args: Any, **kwargs: Any) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+
+
+class Splice:
+    """In a list or a tuple, it stands for a number of items that only a run knows."""
+
+    __slots__ = ("items",)
+
+    def __init__(self, items: Traced) -> None:
+        self.items = items  # a tuple
+
+
+def has_splice(values: Iterable[Any]) -> bool:
+    return Splice in map(type, values)
+
+
+def operator_type(value_types: list[ValueType]) -> ValueType:
+    """The type of an arithmetic result, given those of its traced operands."""
+    if ValueType.TENSOR in value_types:
+        return ValueType.TENSOR
+    return ValueType.NUMBER if set(value_types) == {ValueType.NUMBER} else ValueType.SOMETHING
 
 
 def _operator(function: Callable[..., Any], *lead: str, reflected: bool = False) -> Any:

@@ -4,7 +4,7 @@ import functools
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -19,10 +19,13 @@ from fxquant.ir.value_type import ValueType
 from fxquant.stored import keep_version_1_names
 from fxquant.trace import leaves, primitives
 from fxquant.trace.bytecode import Writes, writes_of, writes_of_callable
-from fxquant.trace.calls import Args, Calls, Kwargs
+from fxquant.trace.calls import Args, Kwargs
+from fxquant.trace.control_flow import ControlFlow, DeadEnd
 from fxquant.trace.exclusions import TraceExclusions
 from fxquant.trace.instructions import NEWEST_PYTHON, OLDEST_PYTHON, unknown_python
+from fxquant.trace.lessons import Restart
 from fxquant.trace.operators import IsNone
+from fxquant.trace.proxy import Splice, has_splice
 from fxquant.trace.recorder import Untraceable
 from fxquant.trace.signature import Signature
 from fxquant.trace.values import join
@@ -45,11 +48,13 @@ def trace(
     ask: Callable[[Question], bool],
     guarded: nn.Module | None = None,
     options: Options = (),
+    defers: bool = False,
 ) -> Trace | Refusal:
     """Trace ``module`` as it is now. ``ask`` answers questions about the arguments.
 
     The guards watch ``guarded``, of which ``module`` may be a copy in another mode. Without it,
-    the graph holds the outer tensors that it uses, and so fits into any model.
+    the graph holds the outer tensors that it uses, and so fits into any model. Unless it
+    ``defers``, a forward stays Python if only a run can decide any part of it.
     """
     if version := unknown_python():
         warn_of_unknown_python(version)
@@ -59,10 +64,12 @@ def trace(
     was_unsteady = False
     while path not in exclusions.python:
         known = exclusions.count()
-        attempt = _Attempt(module, path, exclusions, ask)
+        attempt = _Attempt(module, path, exclusions, ask, defers)
         attempt.is_template = guarded is None
         try:
             attempt.run(none_arguments, options)
+        except Restart:
+            continue
         except IsNone:
             answers = attempt.answers
             none_arguments |= {q.parameter for q in answers if q.test == "is None" and answers[q]}
@@ -70,7 +77,7 @@ def trace(
         if known != exclusions.count():  # a forward that failed has left half its nodes behind
             continue
         if (name := attempt.guards(module).first_change()) is None:
-            attempt.drop_unused_reads()
+            attempt.drop_unused()
             return Trace(attempt.graph, attempt.guards(module if guarded is None else guarded))
         if was_unsteady:  # once may be an import
             exclusions.python[path] = Refusal.of(RefusalCode.UNSTEADY, name=name)
@@ -91,7 +98,7 @@ def warn_of_unknown_python(version: str) -> None:
     )
 
 
-class _Attempt(Calls):
+class _Attempt(ControlFlow):
     """The machine's top layer: it follows layers' forwards, or else keeps them whole."""
 
     def __init__(
@@ -100,15 +107,16 @@ class _Attempt(Calls):
         path: str,
         exclusions: TraceExclusions,
         ask: Callable[[Question], bool],
+        defers: bool,
     ) -> None:
-        super().__init__(module, ask)
+        super().__init__(module, ask, exclusions.lessons if defers else None)
         self.path, self.exclusions = path, exclusions
 
     def run(self, none_arguments: set[str], options: Options) -> None:
         def whole_forward() -> None:
             forward = self.get_attribute(self.root, "forward")
             signature = Signature(users_forward(self.root))
-            if signature.has_only_extras:
+            if signature.has_only_extras and not (signature.starred and self.defers):
                 self.refuse(RefusalCode.EXTRA_ARGUMENTS)
             self.flags, values = signature.flags, list[Any]()
             for name in signature.names:
@@ -119,7 +127,11 @@ class _Attempt(Calls):
             if options:
                 self.answers[Question(OPTIONS, "equals", options)] = True
             keywords |= dict(options)
-            output = self.call(forward, *values[: signature.positional], **keywords)
+            values = values[: signature.positional]
+            if signature.starred:
+                items = self.record("placeholder", signature.starred, (), {}, ValueType.UNKNOWN)
+                values = [Splice(self.as_tuple(items))]
+            output = self.call(forward, *values, **keywords)
             self.record("output", "output", (self.by_reference(output),), {}, ValueType.SOMETHING)
 
         if isinstance(outcome := self._follow("", whole_forward), Refusal):
@@ -130,11 +142,19 @@ class _Attempt(Calls):
 
     def _follow(self, owner: str, run: Callable[[], Any]) -> Any:
         """The result of running some of the user's code on proxies, or why it cannot be."""
-        outer, self.owner = self.owner, owner
+        outer, self.owner, scope = self.owner, owner, self.scope
         try:
             return run()
         except Untraceable as stop:
+            self.scope = scope
             return stop.refusal
+        except DeadEnd:
+            if self.depth:
+                raise
+            self.scope = scope
+            return Refusal.of(
+                RefusalCode.RAISES, self.source(), error="each of its branches raises"
+            )
         except Exception as error:  # noqa: BLE001 - the forward stays Python, and the report says why
             self.note_failure(error)
             source = self.failure[1] if self.failure else None
@@ -152,10 +172,14 @@ class _Attempt(Calls):
             if path == "" or has_state or is_hooked:
                 self.refuse(RefusalCode.CALLS_STRANGER, kind=type(module).__name__)
             return forward()
+        if self.defers and has_splice(args) and not is_hooked:
+            args = self._spread_for(module, args, kwargs)
         if not is_hooked and self._is_one_op(module):
             return self.record("call_module", path, args, kwargs, ValueType.TENSOR)
         full_path = join(self.path, path)
         is_opaque = is_hooked or isinstance(module, torch.jit.ScriptModule)
+        # Such a layer's own graph gets the arguments one by one.
+        is_opaque |= self.defers and has_splice(args) and not self._takes_splice(module, args)
         if not is_opaque and full_path not in self.exclusions.python:
             if not isinstance(outcome := self._follow(path, forward), Refusal):
                 return outcome
@@ -167,6 +191,18 @@ class _Attempt(Calls):
             writes.add(writes_of(inner))
         return self.call_python(full_path, writes, path, args, kwargs)
 
+    def _takes_splice(self, module: nn.Module, args: Args) -> bool:
+        forward = self.get_attribute(module, "forward")
+        if type(forward) is not MethodType or type(forward.__func__) is not FunctionType:
+            return False
+        return self.takes_splice(forward.__func__, (module, *args))
+
+    def _spread_for(self, module: nn.Module, args: Args, kwargs: Kwargs) -> Args:
+        if not self._takes_splice(module, args):
+            return args
+        forward = self.get_attribute(module, "forward").__func__
+        return self.spread(forward, (module, *args), kwargs)[1:]
+
     def _is_one_op(self, module: nn.Module) -> bool:
         if not (isinstance(module, self.exclusions.leaf_types) or leaves.is_tensor_op(module)):
             return False
@@ -177,10 +213,11 @@ class _Attempt(Calls):
         """A function behind ``torch.fx.wrap`` is traced through, or else kept whole."""
         if any(function is leaf for leaf in self.exclusions.leaf_functions):
             return self.function(primitives.Whole(function), args, ValueType.TENSOR, kwargs)
-        if id(function) not in self.fx_wrapped:
+        is_whole = self.defers and leaves.is_box_function(function)
+        if id(function) not in self.fx_wrapped and not is_whole:
             return self.follow_function(function, args, kwargs)
         name = f"{function.__module__}.{function.__qualname__}"
-        if name not in self.exclusions.whole_functions:
+        if name not in self.exclusions.whole_functions and not is_whole:
             outcome = self._follow(self.owner, lambda: self.follow_function(function, args, kwargs))
             if not isinstance(outcome, Refusal):
                 return outcome

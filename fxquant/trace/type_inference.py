@@ -1,10 +1,12 @@
 """Infers a traced value's type from the op that makes it."""
 
 import functools
+from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from fxquant.ir.value_type import ValueType
+from fxquant.trace.proxy import Splice, Traced
 from fxquant.util import torch_private
 
 ATTRIBUTE_TYPES = {
@@ -14,6 +16,10 @@ ATTRIBUTE_TYPES = {
     **dict.fromkeys(("dtype", "device", "is_cuda", "requires_grad"), ValueType.SOMETHING),
 }
 _NUMBER_RESULTS = {"dim", "ndimension", "numel", "nelement", "item"}
+_NUMBER_BUILTINS = {
+    *("int", "float", "bool", "len", "index", "is_", "is_not", "not_", "contains", "all", "any"),
+    *("isinstance", "hasattr", "callable"),
+}
 _CASTS = {"float", "half", "double", "bfloat16", "long", "int", "bool", "cpu", "cuda"}
 _TENSOR_RESULTS = {"tensor", "as_tensor", "new_tensor", "norm", "einsum", "pad", *_CASTS}
 
@@ -64,13 +70,6 @@ def _schema_type(schema_type: object) -> ValueType:
     return ValueType.TENSORS if is_list else ValueType.SOMETHING
 
 
-def operator_type(value_types: list[ValueType]) -> ValueType:
-    """The type of an arithmetic result, given those of its traced operands."""
-    if ValueType.TENSOR in value_types:
-        return ValueType.TENSOR
-    return ValueType.NUMBER if set(value_types) == {ValueType.NUMBER} else ValueType.SOMETHING
-
-
 def item_type(container: ValueType, index: object) -> ValueType:
     is_slice = isinstance(index, slice)
     return {
@@ -79,3 +78,40 @@ def item_type(container: ValueType, index: object) -> ValueType:
         ValueType.SHAPE: ValueType.SHAPE if is_slice else ValueType.NUMBER,
         ValueType.SOMETHING: ValueType.SOMETHING,
     }.get(container, ValueType.UNKNOWN)
+
+
+def type_of_value(value: object) -> ValueType:
+    """Of a proxy, or of a value that the trace knows, once it is in the graph."""
+    if type(value) is Traced:
+        return value.value_type
+    if type(value) in (tuple, list):
+        items: Any = value
+        kinds = {
+            item_type(v.items.value_type, 0) if type(v) is Splice else type_of_value(v)
+            for v in items
+        }
+        return ValueType.TENSORS if kinds == {ValueType.TENSOR} else ValueType.SOMETHING
+    if type(value) in (bool, int, float):
+        return ValueType.NUMBER
+    if type(value) is Size:
+        return ValueType.SHAPE
+    return ValueType.UNKNOWN if value is None else ValueType.SOMETHING
+
+
+def common_type(value_types: list[ValueType]) -> ValueType:
+    if len(set(value_types)) == 1:
+        return value_types[0]
+    return ValueType.UNKNOWN if ValueType.UNKNOWN in value_types else ValueType.SOMETHING
+
+
+def builtin_type(function: object, args: tuple[object, ...]) -> ValueType:
+    """The type that one of Python's own functions returns."""
+    name, first = getattr(function, "__name__", ""), type_of_value(args[0] if args else None)
+    if name in _NUMBER_BUILTINS:
+        return ValueType.NUMBER
+    if first is ValueType.TENSORS and name == "sum":
+        return ValueType.TENSOR
+    if first is ValueType.TENSORS and name in ("getitem", "reversed"):
+        is_slice = name == "reversed" or type(args[1]) is slice
+        return ValueType.TENSORS if is_slice else ValueType.TENSOR
+    return ValueType.UNKNOWN

@@ -4,42 +4,52 @@ import enum
 import functools
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
-from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any, NoReturn
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+)
+from typing import Any
 
 import numpy
 import torch
 from torch import Tensor, nn
 
-from fxquant.ir import reads
+from fxquant.ir import blocks, reads
 from fxquant.ir.fingerprints import ABSENT, is_immutable_class, is_plain
-from fxquant.ir.guards import Question
 from fxquant.ir.reads import CONTAINERS, Kind
 from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace import primitives
-from fxquant.trace.proxy import OuterTensor, RunTimeText, Traced
+from fxquant.trace.bytecode import writes_of_callable
+from fxquant.trace.iterators import OpenIterator
+from fxquant.trace.proxy import Intrinsic, OuterTensor, RunTimeText, Splice, Traced, has_splice
 from fxquant.trace.recorder import Recorder
+from fxquant.trace.type_inference import type_of_value
 from fxquant.util.torch_private import CHILDREN
 
 _LITERALS = frozenset(
     {type(None), bool, int, float, complex, str, type(...)}
     | {torch.dtype, torch.device, torch.memory_format, torch.layout}
 )
+Escaped = dict[int, tuple[object, str]]  # objects by their id, with the Python code that has them
 _LARGEST_ARRAY = 1 << 16  # bytes; they are compared on each call
 
 
 class Values(Recorder):
     """No real tensor gets past this layer: each becomes a proxy that is read on every call."""
 
-    def __init__(self, module: nn.Module, ask: Callable[[Question], bool]) -> None:
-        super().__init__(module, ask)
+    def __init__(self, module: nn.Module, *args: Any) -> None:
+        super().__init__(module, *args)
         self.root = module
         self.paths = {id(inner): path for path, inner in module.named_modules()}
         self.is_template = False  # the graph goes into other models, so it holds its constants
         self._first_proxies: dict[int, Traced] = {}  # so that one tensor is one key
-        self._escaped: dict[int, tuple[object, str]] = {}  # with the Python code that has them
+        self.escaped: Escaped = {}
+        self.lent_cells: dict[int, CellType] = {}  # a closure in the graph has their values
 
     @functools.cached_property
     def _tensor_paths(self) -> dict[int, str]:
@@ -48,8 +58,12 @@ class Values(Recorder):
 
     def is_outer(self, value: object) -> bool:
         """Each use of an object's state asks this first."""
-        if id(value) in self._escaped:
-            self.refuse(RefusalCode.SHARES_OBJECT, path=self._escaped[id(value)][1])
+        if id(value) in self.escaped:
+            self.refuse(RefusalCode.SHARES_OBJECT, path=self.escaped[id(value)][1])
+        return self.belongs(value)
+
+    def belongs(self, value: object) -> bool:
+        """To the outside."""
         return self.outside.holds(value) or issubclass(type(value), (type, ModuleType))
 
     def read(self, owner: Any, kind: Kind, key: Any = None) -> Any:
@@ -94,7 +108,7 @@ class Values(Recorder):
             self.outside.read(self.outside.read(holder, "member", name), "identity")
             self.outside.read(index, "identity")
             is_member = True
-        proxy = self._looked_up(index, ValueType.TENSOR) if path is None else self.at_path(path)
+        proxy = self.looked_up(index, ValueType.TENSOR) if path is None else self.at_path(path)
         proxy.outer = OuterTensor(tensor, index, is_member)
         return proxy
 
@@ -114,7 +128,7 @@ class Values(Recorder):
             index = self.outside.index_of(self.outside.values[index]) or index
         return index
 
-    def _looked_up(self, index: int, value_type: ValueType) -> Traced:
+    def looked_up(self, index: int, value_type: ValueType) -> Traced:
         """The value of a read, as a node that makes the read again on each call."""
         value, route = self.outside.values[index], self.outside.route(index)
         if self.is_template:
@@ -143,6 +157,8 @@ class Values(Recorder):
     def view(self, value: Any) -> Any:
         """An outer container or array, as a copy that is guarded. Any other value as it is."""
         if not self.is_outer(value):
+            if type(value) in (list, tuple) and has_splice(value):
+                self.refuse(RefusalCode.NEEDS_LENGTH)
             return value
         kind, index = type(value), self.outside.index_of(value)
         if kind is numpy.ndarray:
@@ -214,23 +230,18 @@ class Values(Recorder):
         methods = (self.read(kind, "inherited", name) for name in ("__eq__", "__hash__"))
         return not any(type(method) is FunctionType for method in methods)
 
-    def refuse_change(self, value: object) -> NoReturn:
-        """Of an outer container, by the name under which the forward found it."""
-        route = self.outside.route(self.outside.index_of(value) or 0)
-        names = [read.key for read in route if type(read.key) is str]
-        if "__globals__" in names or "__closure__" in names:
-            name = names[-1] if "__globals__" in names else "that it captured"
-            self.refuse(RefusalCode.CHANGES_OUTER, name=name)
-        self.refuse(RefusalCode.KEEPS_STATE, name=names[-1] if names else type(value).__name__)
-
     def escape(self, value: Any, callee: str) -> None:
         """A graph builds lists and objects anew, so it would miss what the callee does to them."""
-        if type(value) in (Traced, RunTimeText) or is_plain(value) or self.outside.holds(value):
+        if (
+            type(value) in (Traced, RunTimeText, Splice, Intrinsic)
+            or is_plain(value)
+            or self.outside.holds(value)
+        ):
             return
-        if id(value) in self._escaped or callable(value):
+        if id(value) in self.escaped or callable(value):
             return
         if not isinstance(value, tuple | slice):
-            self._escaped[id(value)] = value, callee
+            self.escaped[id(value)] = value, callee
         items = reads.fetch(value, "contents", None)
         state = reads.fetch(value, "slot", "__dict__")
         for item in (
@@ -239,16 +250,54 @@ class Values(Recorder):
         ):
             self.escape(item, callee)
 
+    def seen(self, value: Any) -> Any:
+        """As ``view``, for code that knows what a splice is."""
+        return self.view(value) if self.is_outer(value) else value
+
+    def at_run_time(self, value: Any) -> Any:
+        """A literal or a proxy. An object that the trace has made now belongs to the graph."""
+        held = self.by_reference(value)
+        if type(held) in (list, tuple, dict) and not is_plain(held):
+            held = self.builtin(type(held), type_of_value(held), held)
+        elif type(held) not in _LITERALS and type(held) is not Traced:
+            held = (
+                self._object(held)
+                if type(held) is not tuple
+                else self.builtin(tuple, ValueType.SOMETHING, held)
+            )
+        self.escape(value, "a branch or a loop")
+        return held
+
+    def release(self, value: Any) -> Any:
+        """Hand a list or an object over to the graph, and so to each variable that holds it."""
+        is_changeable = type(value) in (list, dict) or _can_be_rebuilt(value, self.defers)
+        if not is_changeable or isinstance(value, tuple) or self.is_outer(value):
+            return value
+        proxy = self.at_run_time(value)
+        for frame in self.frames[-1 if self.depth else 0 :]:  # an arm changes its own frame alone
+            for slots in (frame.locals, frame.stack):
+                slots[:] = [proxy if each is value else each for each in slots]
+            for cell in (each for each in frame.locals if type(each) is CellType):
+                if not self.belongs(cell) and reads.fetch(cell, "slot", "cell_contents") is value:
+                    cell.cell_contents = proxy
+        return proxy
+
     def argument(self, value: Any) -> Any:
         kind = type(value)
         if kind is Traced:
+            if value.scope and not self.is_visible(value.scope):
+                if value.outer is None:
+                    self.refuse(RefusalCode.ARMS_DIFFER)
+                return self._tensor_at(value.outer.read).node
             return value.node
+        if kind is Splice:
+            return self.function(blocks.starred, (value.items,), value.items.value_type).node
         if kind in _LITERALS:
             return value
         if kind is slice:
             return slice(*map(self.argument, (value.start, value.stop, value.step)))
         if kind in (tuple, list):
-            return kind(map(self.argument, self.view(value)))
+            return kind(map(self.argument, self.seen(value)))
         if kind is dict and all(type(key) in _LITERALS for key in value):
             return {key: self.argument(item) for key, item in self.view(value).items()}
         return self._object(value).node
@@ -258,8 +307,8 @@ class Values(Recorder):
         if type(value) not in (list, tuple, dict) or is_plain(value):
             return value
         if type(value) is not tuple and (index := self.outside.index_of(value)):
-            return self._looked_up(index, ValueType.SOMETHING)
-        if type(value := self.view(value)) is dict:
+            return self.looked_up(index, ValueType.SOMETHING)
+        if type(value := self.seen(value)) is dict:
             return {key: self.by_reference(item) for key, item in value.items()}
         return type(value)(map(self.by_reference, value))
 
@@ -269,13 +318,18 @@ class Values(Recorder):
             return self.at_path(path, ValueType.SOMETHING)
         is_fixed = is_plain(value) or issubclass(kind, type | enum.Enum | BuiltinFunctionType)
         index = self.outside.index_of(value)
+        is_inner = index is None and kind is FunctionType and not self.belongs(value)
+        if is_inner and self.defers and (proxy := self._closure(value)) is not None:
+            return proxy
         if is_fixed or (index is None and kind is FunctionType and _holds_nothing(value)):
             return self.function(primitives.Constant(value), (), ValueType.SOMETHING)
         if index is not None and kind is not numpy.ndarray:
-            return self._looked_up(index, ValueType.SOMETHING)
+            return self.looked_up(index, ValueType.SOMETHING)
+        if self.defers and (proxy := self._made_at_run_time(value)) is not None:
+            return proxy
         if kind is RunTimeText:
             self.refuse(RefusalCode.NEEDS_KEY)
-        if self.is_outer(value) or not _can_be_rebuilt(value):
+        if self.is_outer(value) or not _can_be_rebuilt(value, self.defers):
             self.refuse(RefusalCode.PASSES_OBJECT, kind=kind.__name__)
         items = list(tuple.__iter__(value)) if isinstance(value, tuple) else []
         if isinstance(value, dict):
@@ -283,6 +337,52 @@ class Values(Recorder):
         state = {} if (state := reads.fetch(value, "slot", "__dict__")) is ABSENT else dict(state)
         parts = self.by_reference((state, items))
         return self.function(primitives.rebuild, (kind, *parts), ValueType.SOMETHING)
+
+    def _closure(self, function: FunctionType) -> Traced | None:
+        """A function that the forward has defined. It gets copies of the variables it captures."""
+        code, cells = function.__code__, function.__closure__ or ()
+        if writes_of_callable(function).variables & set(code.co_freevars) or vars(function):
+            return None
+        for index, outer in enumerate(self.outside.values):
+            is_function = type(outer) is FunctionType
+            codes = (
+                list(primitives.inner_codes(outer.__code__, code.co_name)) if is_function else []
+            )
+            if places := [place for place, each in enumerate(codes) if each is code]:
+                captured = tuple(self.read(cell, "slot", "cell_contents") for cell in cells)
+                if any(each is ABSENT or each is function for each in captured):
+                    return None
+                self.lent_cells |= {id(cell): cell for cell in cells}
+                parts = self.by_reference(
+                    (captured, function.__defaults__, function.__kwdefaults__)
+                )
+                source = self.looked_up(index, ValueType.SOMETHING), code.co_name, places[0]
+                proxy = self.builtin(primitives.closure, ValueType.SOMETHING, *source, *parts)
+                self.escape(captured, code.co_name)
+                return proxy
+        return None
+
+    def _made_at_run_time(self, value: Any) -> Traced | None:
+        kind, something = type(value), ValueType.SOMETHING
+        if kind is RunTimeText:
+            return self.builtin(value.function, something, *value.args, **value.kwargs)
+        if kind is Intrinsic and value.as_value is not None:
+            return value.as_value()
+        if isinstance(value, OpenIterator):
+            return value.at_run_time()
+        if kind is MethodType:
+            function, owner = value.__func__, self.by_reference(value.__self__)
+            if type(function) is FunctionType:
+                return self.builtin(primitives.bound, something, function, owner)
+            return self.builtin(getattr, something, owner, function.__name__)
+        if kind is numpy.ndarray and not value.dtype.hasobject:
+            if (index := self.outside.index_of(value)) is not None:
+                return self.looked_up(index, something)
+            array = self.function(primitives.Constant(value.copy()), (), something)
+            return self.builtin(numpy.copy, something, array)
+        if hasattr(value, "__objclass__") or isinstance(value, numpy.ufunc):
+            return self.function(primitives.Constant(value), (), something)
+        return None
 
 
 def _overrides_operators(kind: type) -> bool:
@@ -297,11 +397,14 @@ def _holds_nothing(function: FunctionType) -> bool:
     return not (function.__closure__ or function.__kwdefaults__) and is_plain(function.__defaults__)
 
 
-def _can_be_rebuilt(value: object) -> bool:
+def _can_be_rebuilt(value: object, any_class: bool) -> bool:
     if isinstance(value, defaultdict | deque):
         return False
     kind = type(value)
     is_record = hasattr(kind, "__dataclass_fields__") or kind.__name__ == "SimpleNamespace"
+    if any_class and kind.__new__ is object.__new__ and not callable(value):
+        has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+        is_record |= not (has_slots or kind.__module__.startswith("fxquant."))
     return isinstance(value, tuple | dict) or (is_record and bool(kind.__dictoffset__))
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -59,6 +60,13 @@ AUTOCAST_DECORATOR_FRAME = ("autocast_mode.py", "decorate_autocast")
 COMPILER_DISABLED_FRAME = ("_compile.py", "inner")
 COMPILER_TAG_FRAME = ("mutation_guard.py", "tag")  # once it has run, each new module passes here
 COMPILED_FRAME = ("eval_frame.py", "compile_wrapper")
+
+
+def is_context_decorator(function: object) -> bool:
+    """Whether it is the wrapper that ``no_grad``, ``autocast`` or their kin put on a function."""
+    code = getattr(function, "__code__", None)
+    frame = code and (os.path.basename(code.co_filename), code.co_name)
+    return frame in (CONTEXT_DECORATOR_FRAME, AUTOCAST_DECORATOR_FRAME)
 
 
 def is_compiled_wrapper(value: object) -> bool:

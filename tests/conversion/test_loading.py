@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import zoo
-from support.checks import Net, Small, calibrated, images, sqnr
+from support.checks import Net, Small, calibrated, images, sqnr, stay_python
 from torch import nn
 
 import fxquant
@@ -50,7 +50,8 @@ def summed(dim):
 
 
 def in_python(m, x):
-    return m.act(m.conv(x if x.sum() > 0 else -x))
+    stay_python()
+    return m.act(m.conv(x))
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,7 @@ def test_a_forward_that_was_python_stays_so_if_a_better_tracer_has_a_graph_for_i
 
     model.inner.forward = types.MethodType(lambda inner, x: traceable(x, inner), model.inner)
     prepared = fxquant.auto_prepare(model).eval()
-    assert not fxquant.inspect(prepared).summary["python_forwards"]
+    assert "inner" not in {f["name"] for f in fxquant.inspect(prepared).summary["python_forwards"]}
     prepared.load_state_dict(state)
     assert sqnr(simulated, prepared(x)) > SAME_DB
 

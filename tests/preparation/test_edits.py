@@ -6,7 +6,7 @@ import io
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Net, Small, calibrated, images, rows, sqnr
+from support.checks import Net, Small, calibrated, images, rows, sqnr, stay_python
 from torch import nn
 from torch.nn.utils import fuse_conv_bn_eval, fuse_conv_bn_weights, prune
 
@@ -29,7 +29,8 @@ def in_float(prepared, x=X):
 
 
 def in_python(net, x):
-    return net.head(net.body(x if x.abs().sum() > 0 else -x))
+    stay_python()
+    return net.head(net.body(x))
 
 
 class Block(nn.Module):
@@ -327,6 +328,7 @@ def test_a_direct_use_of_a_weight_that_no_run_has_shown_is_not_float_in_silence(
             self.layer = nn.Linear(16, 4)
 
         def forward(self, x):
+            stay_python()
             return self.layer(x) if x.sum() > 0 else F.linear(x, self.layer.weight)
 
     converted = fxquant.convert(calibrated(Either(), X.abs()))

@@ -7,6 +7,7 @@ import types
 
 import torch
 import torch.nn.functional as F
+from support.checks import stay_python
 from torch import nn
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -179,7 +180,8 @@ class Branching(nn.Module):
         self.weight = nn.Parameter(torch.randn(4, WIDTH) / 3)
 
     def forward(self, x):
-        y = self.tuner(self.act(self.first(x if x.sum() > 0 else -x)))
+        stay_python()
+        y = self.tuner(self.act(self.first(x)))
         return checkpoint(lambda t: F.linear(t, self.weight).sin(), y, use_reentrant=False)
 
 

@@ -7,7 +7,7 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from support.checks import Small, calibrated, rows, sqnr
+from support.checks import Small, calibrated, rows, sqnr, stay_python
 from torch import nn
 
 import fxquant
@@ -32,7 +32,8 @@ NAMES = [
 
 class Branching(nn.Linear):
     def forward(self, x):
-        return super().forward(x if x.sum() > 0 else -x)
+        stay_python()
+        return super().forward(x)
 
 
 def named(name, layer=nn.Linear):

@@ -260,8 +260,8 @@ def test_a_detector_keeps_its_transform_and_decoding_in_float():
         weights_backbone=None, num_classes=2
     )
     found = rows(model)
-    assert found["forward"]["status"] == "float"
-    assert all(name.startswith(("backbone.", "head.")) for name in found if name != "forward")
+    others = [row for name, row in found.items() if not name.startswith(("backbone.", "head."))]
+    assert len(others) > 20 and all(row["status"] != "quantized" for row in others)
     norms = [row for row in found.values() if row["op"] == "batch_norm"]
     assert len(norms) > 60 and all(row["status"] == "quantized" for row in norms)
 
@@ -273,7 +273,7 @@ def test_an_unreached_branch_is_named_when_converting():
     with pytest.warns(fxquant.FallbackWarning, match="first: b"):
         converted = fxquant.convert(calibrated(model, images()))
     x = images() + 20
-    assert torch.equal(quietly(converted, x), model(x))
+    assert sqnr(model(x), quietly(converted, x)) > 30  # only its weights are rounded
 
 
 def test_a_layer_that_saw_only_empty_batches_counts_as_unreached():

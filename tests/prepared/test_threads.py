@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Net, calibrated
+from support.checks import Net, calibrated, stay_python
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -76,7 +76,8 @@ def test_checkpointed_gradients_do_not_depend_on_other_threads(is_reentrant, ord
 
 
 def branching(net, x):
-    y = net.a(x if x.sum() > 0 else -x).relu()
+    stay_python()
+    y = net.a(x).relu()
     return F.linear(net.attention(y, y, y)[0], net.b.weight)
 
 

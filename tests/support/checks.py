@@ -81,6 +81,11 @@ def quietly(function, *args, **kwargs):
         return function(*args, **kwargs)
 
 
+def stay_python():
+    """No graph can hold this, so the forward that calls it stays Python."""
+    locals()
+
+
 class Net(nn.Module):
     """A model from a function of itself and its inputs."""
 

@@ -176,6 +176,10 @@ STATEFUL = {
     "instance_dict": (BOX + "B = Box()", "vars(B)['t'] = B.t + 1\ny = y * B.t"),
     "array": ("A = numpy.ones(1)", "A[0] += 1\ny = y * A[0]"),
     "array_by_function": ("A = numpy.ones(1)", "numpy.add(A, 1, out=A)\ny = y * A[0]"),
+    "any_stops_early": (
+        "W = torch.ones(())",
+        "any(W.add_(1) > 0 for _ in range(len(y)))\ny = y * W",
+    ),
     "global_tensor": ("W = torch.ones(4)", "y = y * W.add_(1)"),
     "python_child_writes_global": (
         "T = 1\nclass Step(nn.Module):\n    def forward(self):\n        global T\n        T += 1\n"
@@ -281,7 +285,7 @@ def test_a_patched_function_of_torch_is_followed(monkeypatch):
 def test_a_write_that_no_code_shows_is_noticed_and_then_followed():
     setup = BOX + "class Step(nn.Module):\n    def forward(self): setattr(Box, 't', Box.t + 1)"
     model, scope = build(setup + "\nOWN = Step()", "self.v()\ny = y * Box.t")
-    prepared = fxquant.auto_prepare(model)
+    prepared = fxquant.auto_prepare(model, config=fxquant.Config(keep_python=["v"]))
     with fxquant.disabled(prepared):
         with pytest.warns(fxquant.FallbackWarning, match="reads 't', which Python code"):
             prepared(X)

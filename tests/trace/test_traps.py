@@ -18,30 +18,22 @@ CASES = {case.name: case for case in traps.CASES}
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 NOT_EXPORTABLE = {"always_batch_statistics", "data_branch", "child_mutates_list"}
 # The same on every version of Python. Each other trap is one graph.
-PYTHON_FORWARDS = {
+BREAKS = {
     "data_branch": {"": RefusalCode.BRANCHES_ON_VALUE},
-    "shape_branch": {"": RefusalCode.BRANCHES_ON_SHAPE},
-    "len_and_star_shape": {"": RefusalCode.NEEDS_NUMBER},
-    "loop_over_frames": {"": RefusalCode.NEEDS_LENGTH},
-    "cached_grid": {"": RefusalCode.KEEPS_STATE},
-    "no_grad_block": {"": RefusalCode.WITH_BLOCK},
+    "child_mutates_list": {"appender": RefusalCode.BRANCHES_ON_VALUE},
     "checkpointed_block": {"": RefusalCode.CHECKPOINTS_OR_UNCOMPILED},
-    "stock_transformer": {"layer": RefusalCode.BRANCHES_ON_SHAPE},
-    "child_returns_none": {"": RefusalCode.ASKS_OF_VALUE},
-    "child_mutates_list": {"": RefusalCode.SHARES_OBJECT},
-    "hook_sets_attribute": {"": RefusalCode.READS_CHANGED},
-    "iterated_sequential": {"": RefusalCode.NEEDS_NUMBER},
-    "layer_drop": {"": RefusalCode.AMBIENT_STATE},
-    "custom_backward": {"": RefusalCode.CUSTOM_FUNCTION},
-    "bare_weights_in_python": {"": RefusalCode.NEEDS_NUMBER},
     "checkpointed_function": {"": RefusalCode.CHECKPOINTS_OR_UNCOMPILED},
-    "type_tests": {"": RefusalCode.NEEDS_KEY},
-    "caught_error": {"": RefusalCode.CATCHES},
+    "stock_transformer": {"layer": RefusalCode.BRANCHES_ON_SHAPE},
 }
 
 
-def refusal_of(region):
-    return (region.refusal or region.usual_variant().refusal).code
+def refusals_in(prepared):
+    """By the forward that breaks, or stays Python."""
+    found = {}
+    for path, region in parts_of(prepared, "test").regions.items():
+        found |= {b.forward: b.refusal.code for v in region.variants for b in v.breaks}
+        found |= {path: region.refusal.code} if region.refusal else {}
+    return found
 
 
 def calls(case):
@@ -66,10 +58,10 @@ def test_keeps_the_users_model_and_needs_no_repair(case):
     assert set(before) == set(model.state_dict()) <= set(prepared.state_dict())
     assert sqnr(before, model.state_dict()) == float("inf")
     assert torch.equal(random_state, torch.get_rng_state())
-    regions = parts_of(prepared, "test").regions
     forwards = fxquant.inspect(prepared).summary["python_forwards"]
-    verdict = {f["name"]: refusal_of(regions[f["name"]]) for f in forwards}
-    assert verdict == PYTHON_FORWARDS.get(case.name, {})
+    assert {f["name"]: refusals_in(prepared)[f["name"]] for f in forwards} == BREAKS.get(
+        case.name, {}
+    )
 
 
 @each_case

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Net, calibrated
+from support.checks import Net, calibrated, stay_python
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -26,7 +26,8 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 def in_python(net, x):
-    y = net.norm(net.a(x if x.sum() > 0 else -x))
+    stay_python()
+    y = net.norm(net.a(x))
     return checkpoint(lambda t: F.linear(t, net.a.weight), y, use_reentrant=True)
 
 

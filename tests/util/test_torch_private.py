@@ -366,3 +366,9 @@ def test_a_write_through_a_view_is_counted():
     before = private.write_count(x := torch.zeros(2))
     x[0] = 0
     assert private.write_count(x) == before + 1
+
+
+def test_context_decorators_are_told_from_others():
+    decorators = torch.no_grad(), torch.autocast("cpu"), torch.compiler.disable
+    found = [private.is_context_decorator(decorator(wrapped)) for decorator in decorators]
+    assert found == [True, True, False]

@@ -8,6 +8,7 @@ from torch import fx, nn
 
 from fxquant.backends.x86 import kernels, pooling
 from fxquant.backends.x86.kernels import ByteQParams, Kernel
+from fxquant.ir import blocks
 from fxquant.ir.facts import call_facts
 from fxquant.layers import ops
 from fxquant.layers.fake_quantize import covers
@@ -27,17 +28,21 @@ class _Lowering:
     def __init__(self, module: nn.Module) -> None:
         self.module, self.graph = module, fx.Graph()
         self.floats: dict[fx.Node, fx.Node] = {}
+        self.dequantized = blocks.ArmCache[fx.Node, fx.Node]()
+        self.arms: dict[fx.Node, blocks.Arm] = {}
         self.codes: dict[fx.Node, tuple[fx.Node, ByteQParams]] = {}
         self.chains: dict[fx.Node, list[fx.Node]] = {}  # by their last node
         self.finished: set[fx.Node] = set()  # the first nodes of those that are lowered
 
     def run(self, graph: fx.Graph) -> fx.Graph:
-        chains = self.chains
+        chains, self.arms = self.chains, dict(blocks.walk(graph))
         for node in graph.nodes:
             if chain := self._chain_from(node):
+                chain = chain if self.arms[chain[-1]] == self.arms[node] else [node]
                 chains[chain[-1]] = chain
         inside = {node for chain in chains.values() for node in chain[:-1]}
         for node in graph.nodes:
+            self.dequantized.follow(node)
             if node in chains:
                 self._lower_chain(chains[node])
             elif _asks_for_rank(node):
@@ -127,7 +132,8 @@ class _Lowering:
     def _is_last_read(self, node: fx.Node, reader: fx.Node) -> bool:
         """Whether codes come straight from a kernel, and only finished kernels have read them."""
         others = (user for user in node.users if user is not reader)
-        return node in self.chains and all(user in self.finished for user in others)
+        is_fresh = node in self.chains and self.arms[node] == self.arms[reader]
+        return is_fresh and all(user in self.finished for user in others)
 
     def _lower(self, node: fx.Node) -> None:
         callee = self._callee(node)
@@ -173,6 +179,10 @@ class _Lowering:
             self.codes[node] = codes, qparams
 
     def _codes_with(self, node: fx.Node, qparams: ByteQParams) -> fx.Node:
+        if blocks.is_starred(node):
+            items = self._as_float(node.all_input_nodes[0])
+            items = self.graph.call_function(kernels.quantize_each, (items, *qparams))
+            return self.graph.call_function(blocks.starred, (items,))
         if node not in self.codes:
             return self.graph.call_function(kernels.quantize, (self.floats[node], *qparams))
         codes, own = self.codes[node]
@@ -188,10 +198,12 @@ class _Lowering:
         return self._codes_with(node, qparams), qparams
 
     def _as_float(self, node: fx.Node) -> fx.Node:
-        if node not in self.floats:
+        if node in self.floats:
+            return self.floats[node]
+        if node not in self.dequantized:
             codes, qparams = self.codes[node]
-            self.floats[node] = self.graph.call_function(kernels.dequantize, (codes, *qparams))
-        return self.floats[node]
+            self.dequantized[node] = self.graph.call_function(kernels.dequantize, (codes, *qparams))
+        return self.dequantized[node]
 
 
 def _asks_for_rank(node: fx.Node) -> bool:
