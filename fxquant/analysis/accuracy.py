@@ -38,7 +38,7 @@ class Excerpt(NamedTuple):
         )
 
 
-def warn_if_ruined(converted: nn.Module, example: Arguments) -> None:
+def warn_if_ruined(converted: nn.Module, example: Arguments, is_stateless: bool = False) -> None:
     """Warn if rounding ruins the outputs on the example, or it lies far outside the ranges.
 
     The float weights are gone, so the reference has the integer weights and float activations.
@@ -47,7 +47,7 @@ def warn_if_ruined(converted: nn.Module, example: Arguments) -> None:
     root = parts_of(converted, "export").root
     check_passthrough_rules(root, [example.feed])
     with _saying_if_incomparable("on the example"):
-        fidelity, census = _with_census(trials := Trials(root, [example.feed]))
+        fidelity, census = _with_census(trials := Trials(root, [example.feed], is_stateless))
         far = [site for site in census.sites.values() if site.far_share > _FAR_SHARE]
         if far:
             warn(AccuracyWarning(_outside(far, fidelity)))

@@ -48,6 +48,7 @@ class Trials:
         self.shares_copy, self.copy = shares_copy, root
         self.store = (parts := parts_of(root, "calibrate")).store
         self.guesses_weights = self.store.is_converted and _has_never_run(parts)
+        self.shares_copy &= not self.guesses_weights  # each trial then changes its copy
         self.choices: list[choices.Choices] = []
         self.reference: list[list[Tensor]] = []
         self.uses_last_layer = False

@@ -43,6 +43,7 @@ class Expectation:
         self.is_large = self.values + self.simulation.weights > _LARGE
         self.results: list[tuple[Call, Result]] = [(example, self.first)]
         self.state = State()
+        self.is_stateless = False  # until ``complete`` has shown it
 
     @functools.cached_property
     def inputs(self) -> Inputs:
@@ -58,6 +59,7 @@ class Expectation:
             self._add_drawn(self.example, is_flat)
             watch.note()
         self.state = watch.conclude(self.example, self.first)
+        self.is_stateless = self.state == State()
 
     def _add_drawn(self, like: Call, is_flat: bool) -> None:
         """Failing that, an input with the example's integers, or one near the example."""

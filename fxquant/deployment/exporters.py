@@ -33,6 +33,19 @@ def quiet() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Takes the lock, and hides the objects that exist by now from the garbage collector.
+
+    Each copy of a model would have it walk all that the process has imported.
+    """
+    with ONE_AT_A_TIME, contextlib.ExitStack() as undo:
+        if not gc.get_freeze_count():  # or the program has frozen its own, which must stay so
+            undo.callback(gc.unfreeze)
+            gc.freeze()
+        yield
+
+
 def _log_handlers() -> set[logging.Handler]:
     loggers = [logging.root, *logging.root.manager.loggerDict.values()]
     handlers = {handler for logger in loggers for handler in getattr(logger, "handlers", ())}

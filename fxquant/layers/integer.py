@@ -47,6 +47,11 @@ torch.library.register_fake(
 )
 
 
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A ``to`` that does nothing would still be two nodes of a captured graph."""
+    return x if x.dtype is dtype else x.to(dtype)
+
+
 class FixedQuantizer(State):
     scale: Tensor
     zero_point: Tensor
@@ -153,7 +158,7 @@ class IntegerLayer(State):
 
     def dequantized(self, codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
         if self.is_captured:
-            return torch.ops.fxquant.dequantize(codes, scale, zero_point).to(self.dtype)
+            return cast(torch.ops.fxquant.dequantize(codes, scale, zero_point), self.dtype)
         return affine.dequantize(codes, scale, zero_point, self.format.codes.block).to(self.dtype)
 
     def weight(self) -> Tensor:
@@ -187,13 +192,13 @@ class IntegerLayer(State):
                 input_scale = input_quantizer.qparams().scale if has_accumulator else None  # type: ignore[union-attr]
                 bias = rounded_bias(bias, self.scale, input_scale, self.format.bias_bits)
         if bias is not None:
-            bias = (bias if outputs is None else bias[outputs]).to(x.dtype)
+            bias = cast(bias if outputs is None else bias[outputs], x.dtype)
         return self.run(x, bias, outputs, options)
 
     def run(
         self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options
     ) -> Tensor:
-        rows = self.rows(outputs).to(x.dtype)
+        rows = cast(self.rows(outputs), x.dtype)
         if self.layout.kind == "linear":
             return compute(Layout("linear"), x, rows, bias, options)
         return compute(self.layout, x, self.layout.from_rows(rows), bias, options)
