@@ -14,11 +14,12 @@ from fxquant.deployment.agreement import check_agreement, on_tensors
 from fxquant.deployment.call import Call
 from fxquant.deployment.execution import warn_of_float_layers
 from fxquant.deployment.expectation import Expectation
-from fxquant.deployment.exporters import ONE_AT_A_TIME
+from fxquant.deployment.exporters import alone
 from fxquant.deployment.lowered import Lowered, compile_checked
 from fxquant.deployment.protocol import BackendJob
 from fxquant.deployment.registry import Installed
-from fxquant.errors import ExportError
+from fxquant.deployment.state_axes import with_free_state
+from fxquant.errors import ExportError, ModelError
 from fxquant.layers.integer import IntegerLayer
 from fxquant.prepared.parts import parts_of
 from fxquant.util import files
@@ -82,15 +83,15 @@ def export(
     model = parts.root
     if not installed.backend.holds_model:
         example = Call(*key_values.opened((example.args, example.kwargs))).map(_on_host)
-        with ONE_AT_A_TIME:
+        with alone():
             model = entry.as_model(parts, inner, method, example)
-        model, example = _without_bfloat16(model, example)
+            model, example = _without_bfloat16(model, example)
     elif inner or method != "forward":
         raise ExportError(
             f"{path}: a {path.suffix} file holds the whole model, with its methods. Export that, "
             "or write this part to another format, such as .onnx."
         )
-    with ONE_AT_A_TIME:
+    with alone():
         expected = Expectation(model, example)
     flags = {
         "dynamic_batch": dynamic_batch,
@@ -107,7 +108,7 @@ def export(
         if not path.parent.is_dir() or path.is_dir():
             raise ExportError(f"{path} cannot be written. Name a file in a folder that exists.")
         with (
-            ONE_AT_A_TIME,
+            alone(),
             installed.importing(f"Writing {path.suffix} files"),
             files.staged(path, lambda companion: installed.backend.owns(companion, path)) as place,
         ):
@@ -115,7 +116,7 @@ def export(
                 expected.complete()
                 expected.follow_state(())
             _write_checked(installed, _job(model, expected, options), expected, place)
-            warn_if_ruined(model, example)
+            warn_if_ruined(model, example, expected.is_stateless)
     except OSError as error:
         raise ExportError(
             f"{path} cannot be written: {error.strerror or error}. Choose another name or place."
@@ -147,15 +148,17 @@ def lower(converted: nn.Module, example_inputs: Any, *, method: str = "forward")
         torch.Size([8, 2])
     """
     (parts, inner), example = entry.locate(converted, "lower"), _call_of(example_inputs)
+    if not registry.by_name(parts.target.runtime).backend.holds_model:
+        example = Call(*key_values.opened((example.args, example.kwargs))).map(_on_host)
     example = dataclasses.replace(example, opens_objects=True)
-    with ONE_AT_A_TIME:
+    with alone():
         model = entry.as_model(parts, inner, method, example)
         compilation = compile_checked(model, Expectation(model, example))
         warn_of_float_layers(compilation.job, compilation.installed.backend, compilation.run)
-        warn_if_ruined(model, example)
+        warn_if_ruined(model, example, compilation.expected.is_stateless)
         if isinstance(compilation.run, nn.Module):
             return compilation.run
-        return Lowered(model, example, compilation)
+        return Lowered.of(model, example, compilation)
 
 
 def _call_of(example_inputs: object) -> Call:
@@ -168,17 +171,19 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def _without_bfloat16(model: nn.Module, example: Call) -> tuple[nn.Module, Call]:
-    """Runtimes have few kernels for it, and float32 holds each of its values."""
-
-    def widened(tensor: Tensor) -> Tensor:
-        return tensor.float() if tensor.dtype is torch.bfloat16 else tensor
-
+    """A file holds it as float32, and can be checked more closely against a model that does too."""
     dtypes = {layer.dtype for layer in parts_of(model, "export").store.all_of(IntegerLayer)}
-    if torch.bfloat16 in dtypes | {t.dtype for t in (*model.parameters(), *model.buffers())}:
-        model, example = structural_copy(model, clone=True).float(), example.map(widened)
-        for layer in parts_of(model, "export").store.all_of(IntegerLayer):
-            layer.dtype = torch.float32
-    return model, example
+    if torch.bfloat16 not in dtypes | {t.dtype for t in (*model.parameters(), *model.buffers())}:
+        return model, example
+    wide = structural_copy(model, clone=True).float()
+    for layer in parts_of(wide, "export").store.all_of(IntegerLayer):
+        layer.dtype = torch.float32
+    call = example.map(lambda x: x.float() if x.dtype is torch.bfloat16 else x)
+    try:
+        Expectation(wide, call)
+    except (ExportError, ModelError):  # its code names the dtype, so the back end widens its graph
+        return model, example
+    return wide, call
 
 
 def _job(model: nn.Module, expected: Expectation, options: dict[str, Any]) -> BackendJob:
@@ -190,7 +195,9 @@ def _job(model: nn.Module, expected: Expectation, options: dict[str, Any]) -> Ba
         options = options | {"output_names": outputs}
         if given is not None or options.get("input_names") is not None:
             interface.refuse_namesakes([*names, *outputs])
-    return BackendJob(model, example, options)
+    axes = interface.free_axes(model, example, options)
+    expected.example = with_free_state(expected.simulation, example, axes)
+    return BackendJob(model, expected.example, options)
 
 
 def _checked_metadata(metadata: object) -> dict[str, str]:

@@ -93,8 +93,9 @@ class _Check:
                 result = self.simulation.attempt(call := resized)
             if result is None:
                 return False
-            broken = (c for c in capture.conditions if not sizes.holds(c, chosen, axes, capture))
-            source = next((c.source for c in (condition, *broken) if c and c.source), None)
+            broken = [c for c in capture.conditions if not sizes.holds(c, chosen, axes, capture)]
+            lines = [c.source for c in (condition, *broken) if c] + [c.cause for c in broken]
+            source = next(filter(None, lines), None)
             advice = (
                 f"The code {f'at {source}' if source else 'of the model'} may branch on a size, or "
                 "turn one into a Python number, and a file holds only what it did on the example. "

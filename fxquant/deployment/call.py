@@ -17,6 +17,7 @@ class Condition(NamedTuple):
 
     test: Any  # a SymPy expression
     source: str | None  # the user's line that asked
+    cause: str | None = None  # that, or the line of the op that asked
 
 
 class Capture(NamedTuple):
@@ -38,6 +39,7 @@ class Call(Arguments):
     """Buffers in ``state`` are inputs after the arguments, and outputs after the results."""
 
     state: dict[str, Tensor] = dataclasses.field(default_factory=dict)  # by path
+    state_axes: dict[str, dict[int, str]] = dataclasses.field(default_factory=dict)  # free ones
     opens_objects: bool = False  # the tensors in a returned object, such as a cache, are outputs
     captures: list[Capture] = dataclasses.field(default_factory=list)  # shared with its copies
 
@@ -79,7 +81,10 @@ class Call(Arguments):
     def run(self, model: nn.Module) -> Result:
         """``model`` must be a private copy."""
         for path, tensor in self.state.items():
-            model.get_buffer(path).copy_(tensor)
+            if (buffer := model.get_buffer(path)).shape == tensor.shape:
+                buffer.copy_(tensor)
+            else:  # one of its axes is free
+                swap_buffers(model, {path: tensor.clone()})
         own = self.arguments()
         value = call_with_cache(model, own.args, own.kwargs)
         value = map_leaves(value, _cloned)  # it may be a buffer

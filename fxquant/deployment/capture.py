@@ -1,7 +1,6 @@
 """Turns a converted model into one graph of ATen ops, Python forwards included."""
 
-import contextlib
-import traceback
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import Tensor, fx, nn
 from fxquant.deployment.call import Call, Capture, Condition, swap_buffers
 from fxquant.deployment.exporters import ONE_AT_A_TIME, quiet
 from fxquant.deployment.key_values import call_with_cache
-from fxquant.deployment.source_lines import GuardLines, users_line
+from fxquant.deployment.source_lines import Lines, frame_of, users_line
 from fxquant.errors import ExportError, first_line
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.prepared.parts import parts_of
@@ -19,6 +18,7 @@ from fxquant.util import torch_private
 from fxquant.util.values import Arguments, leaves_in, objects_with_tensors
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_SYMBOL = re.compile(r"\b(s|u|zu?f)\d+\b")  # how torch names the numbers that it does not know
 
 
 class _ForwardError(Exception):
@@ -38,11 +38,11 @@ class Flat(nn.Module):
         self.seen.shapes = [tuple(tensor.shape) for tensor in tensors]
         free = (size for shape in self.seen.shapes for size in shape if type(size) is torch.SymInt)
         if (environment := next((size.node.shape_env for size in free), None)) is not None:
-            self.seen.lines = GuardLines(environment.guards)
+            self.seen.lines.guards = environment.guards
         own = swap_buffers(self.model, {path: t.clone() for path, t in call.state.items()})
         try:
             # For the labels. No hook can end this: under export, none runs after an exception.
-            with fx.traceback.preserve_node_meta(), self.seen.lines or contextlib.nullcontext():
+            with fx.traceback.preserve_node_meta(), self.seen.lines:
                 value = call_with_cache(self.model, call.args, call.kwargs)
         except Exception as error:
             raise _ForwardError(error) from error
@@ -61,9 +61,10 @@ class Flat(nn.Module):
 class _Seen:
     """What only the forward under capture can see."""
 
-    shapes: Sequence[Sequence[Any]] = ()
-    lines: GuardLines | None = None  # if a size is free
-    refusal: ExportError | None = None
+    def __init__(self) -> None:
+        self.lines = Lines(entry=__file__)
+        self.shapes: Sequence[Sequence[Any]] = ()
+        self.refusal: ExportError | None = None
 
 
 def flat_inputs(example: Arguments) -> tuple[Tensor, ...]:
@@ -97,6 +98,8 @@ def capture(
         layer.is_captured = True
     for quantizer in store.all_of(FixedQuantizer):
         quantizer.constants = quantizer.scale_and_zero_point()
+        for name in ("scale", "zero_point"):  # each buffer costs an input, even if it is unused
+            vars(quantizer)[name] = torch_private.buffer_table(quantizer).pop(name)
     shapes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in axes]
     try:
         with ONE_AT_A_TIME, quiet(), torch.no_grad(), torch_private.sizes_of_one_stay_dynamic():
@@ -105,18 +108,19 @@ def capture(
                 Flat(model, call, seen), flat_inputs(call), dynamic_shapes=dynamic, strict=False
             )
     except _ForwardError as carrier:
-        raise ExportError(_explanation(carrier.args[0], any(shapes))) from carrier.args[0]
+        raise ExportError(_explanation(carrier.args[0], axes, seen)) from carrier.args[0]
     except Exception as error:
-        fixed = seen.lines and _fixed_axis(_free_axes(axes, seen.shapes), seen.lines)
-        raise ExportError(fixed or _explanation(error, any(shapes))) from error
+        fixed = seen.shapes and _fixed_axis(_free_axes(axes, seen), seen.lines)
+        raise ExportError(fixed or _explanation(error, axes, seen)) from error
     if seen.refusal is not None:
         raise seen.refusal
     torch_private.drop_input_checks(program)
-    call.captures.append(_free_axes(axes, seen.shapes))
+    call.captures.append(_free_axes(axes, seen))
     return program
 
 
-def _free_axes(axes: Sequence[Mapping[int, str]], shapes: Sequence[Sequence[Any]]) -> Capture:
+def _free_axes(axes: Sequence[Mapping[int, str]], seen: _Seen) -> Capture:
+    shapes, lines = seen.shapes, seen.lines
     names = {
         (index, axis % len(shapes[index])): name
         for index, free in enumerate(axes)
@@ -124,13 +128,14 @@ def _free_axes(axes: Sequence[Mapping[int, str]], shapes: Sequence[Sequence[Any]
     }
     sizes = {(index, axis): shapes[index][axis] for index, axis in names}
     nodes = {place: size.node for place, size in sizes.items() if isinstance(size, torch.SymInt)}
-    environment = next((node.shape_env for node in nodes.values()), None)
-    guards = environment.guards if environment else []
-    conditions = [Condition(each.expr, users_line(each.sloc.framework_loc)) for each in guards]
+    conditions = [
+        Condition(guard.expr, users_line(*frame_of(guard)), lines.of_guard(index))
+        for index, guard in enumerate(lines.guards)
+    ]
     return Capture(names, {place: node.expr for place, node in nodes.items()}, conditions)
 
 
-def _fixed_axis(capture: Capture, lines: GuardLines) -> str | None:
+def _fixed_axis(capture: Capture, lines: Lines) -> str | None:
     """Says which free axis the forward has made a constant, if any, and where."""
     for place, size in capture.symbols.items():
         if size.is_number:
@@ -144,12 +149,25 @@ def _fixed_axis(capture: Capture, lines: GuardLines) -> str | None:
     return None
 
 
-def _explanation(error: BaseException, is_dynamic: bool) -> str:
-    frames = traceback.extract_tb(error.__traceback__)
-    inside = frames[max((i for i, f in enumerate(frames) if f.filename == __file__), default=0) :]
-    own = [(line, frame.name) for frame in inside if (line := users_line(frame))]
-    place = " at {}, in {}".format(*own[-1]) if own else ""
-    advice = "A file holds one path through the code: remove branches on tensor values there"
-    if is_dynamic:
+def _explanation(error: BaseException, axes: Sequence[Mapping[int, str]], seen: _Seen) -> str:
+    # Slow to import, and torch.export has done so by now.
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    place = seen.lines.place_of(error)
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return (
+            f"The model cannot be exported{place}: a branch, a loop or a size depends on the data. "
+            "A file holds one path through the code: replace branches on tensor values there by "
+            "torch.where or a mask, or lower the model for the target 'x86', which keeps Python."
+        )
+    capture = _free_axes(axes, seen) if seen.shapes else Capture({}, {}, [])
+    names = {str(symbol): capture.names[place] for place, symbol in capture.symbols.items()}
+
+    def named(symbol: re.Match[str]) -> str:
+        return names.get(symbol[0], "a free size" if symbol[1] == "s" else "a computed number")
+
+    advice = "A file holds only torch's ops on tensors: rewrite that with them"
+    if any(axes):
         advice += ", or export without dynamic axes if the model needs a fixed size"
-    return f"The model cannot be exported{place} ({first_line(error)}). {advice}."
+    cause = _SYMBOL.sub(named, first_line(error))
+    return f"The model cannot be exported{place} ({cause}). {advice}."

@@ -11,6 +11,7 @@ from fxquant.deployment import tolerance
 from fxquant.deployment.call import Call
 from fxquant.deployment.expectation import rejection
 from fxquant.deployment.inputs import Inputs
+from fxquant.deployment.key_values import caches_in
 from fxquant.deployment.simulation import Simulation
 from fxquant.errors import ExportError, FallbackWarning, ModelError, suggest
 from fxquant.layers.integer import FixedQuantizer
@@ -71,8 +72,10 @@ def as_model(whole: Parts, path: str, method: str, example: Call) -> nn.Module:
         raise ModelError(
             f"{path or 'The model'} has no method {method!r}. {suggest(str(method), own)}"
         )
-    if not path and method == "forward":
-        return whole.root
+    is_whole = not path and method == "forward"
+    # Calibration seldom passes a cache, so the whole may lack a graph for such a call too.
+    if is_whole and (isinstance(module, Entry) or not caches_in(example.args, example.kwargs)):
+        return module
     simulation = Simulation(entry := Entry(whole, path, method))
     try:
         simulation.first(example)
@@ -82,7 +85,7 @@ def as_model(whole: Parts, path: str, method: str, example: Call) -> nn.Module:
         return model
     except Exception as error:  # noqa: BLE001 - it is raised, with one more class
         raise rejection(error) from None
-    return entry
+    return module if is_whole else entry
 
 
 def _refuse_if_cut_apart(model: nn.Module, entry: Entry, example: Call, name: str) -> None:

@@ -28,6 +28,8 @@ class Influence(DispatchMode):
         is_replaced = name in _OVERWRITING and _fills_its_memory(args[0])
         if is_replaced or name.startswith("new_") or name.endswith("_like"):
             read = args[1:]  # of the first, it takes only the shape
+        elif name == "native_batch_norm" and args[5]:  # in training it only updates its statistics
+            read = args[:3]
         is_reached = self.reaches((read, kwargs))
         results = tensors_in(result := func(*args, **(kwargs or {})))
         self.is_read_by_python |= is_reached and isinstance(result, int | float | complex)

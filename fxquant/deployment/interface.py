@@ -1,8 +1,7 @@
 """The names of a file's inputs and outputs, and which of their axes are free."""
 
-import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,10 +11,11 @@ from fxquant.deployment.call import Call
 from fxquant.deployment.key_values import KeyValues
 from fxquant.errors import ExportError, suggest
 from fxquant.trace.signature import Signature
-from fxquant.util.values import tensors_in
+from fxquant.util.values import paths_to, tensors_in
 
 Axes = dict[int, str]
 _IMAGE_AXES = ("depth", "height", "width")
+_ENCODER_LENGTH = "encoder_sequence_length"
 
 
 class GuessedName(str):
@@ -46,9 +46,10 @@ def output_names(value: Any, example: Call, given: object = None) -> list[str]:
     """``value`` is what the model returned. ``given`` is a list of names, or "auto"."""
     paths: list[tuple[object, ...]] = []
     fixed: dict[int, str] = {}
-    for index, path in enumerate(_paths(value, ())):
-        if path[:1] == (KeyValues,):
-            fixed[index] = f"{key_values.PRESENT}.{path[1]}"
+    for path, found in paths_to(value, (Tensor, KeyValues)):
+        if isinstance(found, KeyValues):
+            keys = (f"{key_values.PRESENT}.{key}" for key in found.tensors)
+            fixed.update(enumerate(keys, len(paths) + len(fixed)))
         else:
             paths.append(path)
     count = len(paths)
@@ -68,21 +69,6 @@ def refuse_namesakes(names: Sequence[str]) -> None:
                 f"{count} of the file's inputs and outputs would be named {name!r}. Give each its "
                 "own name in input_names and output_names."
             )
-
-
-def _paths(value: Any, path: tuple[object, ...]) -> Iterator[tuple[object, ...]]:
-    """The keys, fields and indices that lead to each tensor, in the order of ``tensors_in``."""
-    if isinstance(value, Tensor):
-        yield path
-    elif isinstance(value, KeyValues):
-        yield from ((KeyValues, key) for key in value.tensors)
-    elif tensors_in(value):
-        if dataclasses.is_dataclass(value) and not isinstance(value, Mapping):
-            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        elif not isinstance(value, Mapping):
-            value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
-        for key, item in value.items():
-            yield from _paths(item, (*path, key))
 
 
 def _joined(path: tuple[object, ...]) -> str:
@@ -112,12 +98,20 @@ def free_axes(model: nn.Module, example: Call, options: Mapping[str, Any]) -> li
     """For each input, by ``dynamic_batch``, ``dynamic_size`` and ``dynamic_axes``."""
     tensors, own = example.tensors, input_names(model, example)
     axes: list[Axes] = [{} for _ in tensors]
-    for index, tensor in enumerate(tensors[: len(tensors) - len(example.state)]):
+    count = len(tensors) - len(example.state)
+    of_encoder = key_values.of_encoder(example.args, example.kwargs)
+    is_decoder = any(name.startswith((f"{key_values.PAST}.", "decoder_input")) for name in own)
+    for index, tensor in enumerate(tensors[:count]):
         if options.get("dynamic_batch") and tensor.dim():
             is_usual = len(tensor) == next(len(each) for each in tensors if each.dim())
             axes[index][0] = "batch" if is_usual else GuessedName("batch")
-        if options.get("dynamic_size"):
-            axes[index] |= _sizes_of(tensor, own[index])
+        if options.get("dynamic_size") and index in of_encoder:
+            if tensor.shape[1] == tensors[of_encoder[0]].shape[1]:  # a mask of sound is longer
+                axes[index][1] = _ENCODER_LENGTH
+        elif options.get("dynamic_size"):
+            axes[index] |= _sizes_of(tensor, own[index], is_decoder)
+    for index, path in enumerate(example.state, count):
+        axes[index] |= example.state_axes.get(path, {})
     names = input_names(model, example, options.get("input_names"))
     for key, wanted in _checked_axes(options.get("dynamic_axes")).items():
         found = [i for i, name in enumerate(names) if f"{name}.".startswith(f"{key}.")]
@@ -134,9 +128,13 @@ def free_axes(model: nn.Module, example: Call, options: Mapping[str, Any]) -> li
     return axes
 
 
-def _sizes_of(tensor: Tensor, name: str) -> Axes:
+def _sizes_of(tensor: Tensor, name: str, is_decoder: bool) -> Axes:
     if name.startswith(f"{key_values.PAST}."):
-        return {2: "past_sequence_length" if key_values.grows(name) else "encoder_sequence_length"}
+        return {2: "past_sequence_length" if key_values.grows(name) else _ENCODER_LENGTH}
+    if tensor.dim() == 3 and (name.endswith("inputs_embeds") or name == "encoder_hidden_states"):
+        return {1: GuessedName("length")}
+    if is_decoder and name in ("input_features", "pixel_values"):  # its encoder fixes their sizes
+        return {}
     if tensor.is_floating_point() and 3 <= tensor.dim() <= 5:
         names = ["length"] if tensor.dim() == 3 else _IMAGE_AXES[5 - tensor.dim() :]
         return dict(enumerate(map(GuessedName, names), 2))

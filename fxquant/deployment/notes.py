@@ -46,3 +46,12 @@ def warn_of_lost_writes(runtime: str, names: list[str]) -> None:
                 "new value."
             )
         )
+
+
+def warn_of_compiling_each_length(reason: str) -> None:
+    warn(
+        ExportWarning(
+            "The lowered model is compiled again for each length of its input or cache, which is "
+            f"slow. {reason}"
+        )
+    )

@@ -89,7 +89,6 @@ class BackendJob:
         self,
         dynamic_axes: Sequence[Mapping[int, str]] = (),
         edit: Callable[[nn.Module], None] | None = None,
-        inputs: Sequence[Tensor] | None = None,
     ) -> "torch.export.ExportedProgram":
         """Return the model as one graph of ATen ops, with its Python forwards traced through.
 
@@ -100,7 +99,6 @@ class BackendJob:
         Args:
             dynamic_axes: For each input, the axes to leave free, with their names.
             edit: Changes a private copy of the model before it is captured.
-            inputs: Tensors to capture it on, in place of the example's.
 
         Raises:
             ExportError: The model cannot be one graph, such as if it branches on a tensor's value.
@@ -115,8 +113,6 @@ class BackendJob:
                 return capture.capture(model, example, dynamic_axes)
 
         example = Call.like(self._example)
-        if inputs is not None:
-            return capture_on(example.with_tensors(inputs))
         if (wider := sizes.without_ones(example, dynamic_axes)) is not example:
             with contextlib.suppress(ExportError):  # the model may need a 1, to broadcast it
                 return capture_on(wider)

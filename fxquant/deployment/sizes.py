@@ -64,11 +64,13 @@ def without_ones(call: Call, axes: Sequence[Mapping[int, str]]) -> Call:
 def _total_length(call: Call) -> tuple[Place, Place, Place] | None:
     """The axis of a decoder's mask, and the two whose sum it is: the cache's and the tokens'."""
     tensors = call.tensors
-    caches = (v for v in (*call.args, *call.kwargs.values()) if isinstance(v, key_values.KeyValues))
+    caches = key_values.caches_in(call.args, call.kwargs)
     grown = (t for each in caches for name, t in each.tensors.items() if key_values.grows(name))
     if (past := next(grown, None)) is None:
         return None
     lengths = {(i, 1): t.shape[1] for i, t in enumerate(tensors) if t.dim() in (2, 3)}
+    for index in key_values.of_encoder(call.args, call.kwargs):
+        lengths.pop((index, 1), None)
     cache = next(index for index, tensor in enumerate(tensors) if tensor is past), 2
     for tokens, mask in itertools.permutations(lengths, 2):
         if tensors[mask[0]].dim() == 2 and lengths[mask] == past.shape[2] + lengths[tokens]:

@@ -352,6 +352,8 @@ def decomposed_quantization_ops() -> Any:
     return torch.ops.quantized_decomposed
 
 
+TO_COPY = torch.ops.aten._to_copy.default
+ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 PACK_SEQUENCE, PAD_SEQUENCE = torch._pack_padded_sequence, torch._pad_packed_sequence
 
 
@@ -359,3 +361,8 @@ def assume(*conditions: Any) -> None:
     """Tells ``torch.export`` what holds of sizes that depend on the data."""
     for condition in conditions:
         torch._check(condition)
+
+
+def schema_of(target: object) -> torch.FunctionSchema | None:
+    """None unless it is one overload of an op."""
+    return target._schema if isinstance(target, torch._ops.OpOverload) else None

@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Hashable, Mapping, MutableMapping
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import numpy
@@ -63,6 +63,21 @@ def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in tensors_in(item)]
     return []
+
+
+def paths_to(
+    value: Any, kinds: tuple[type, ...], path: tuple[object, ...] = ()
+) -> Iterator[tuple[tuple[object, ...], Any]]:
+    """Each value of these classes, with its keys, fields and indices, in ``tensors_in``'s order."""
+    if isinstance(value, kinds):
+        yield path, value
+        return
+    if isinstance(value, list | tuple):
+        value = dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    elif _is_record(value) and not isinstance(value, Mapping):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    for key, item in value.items() if isinstance(value, Mapping) else ():
+        yield from paths_to(item, kinds, (*path, key))
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:

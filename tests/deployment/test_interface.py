@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 from typing import NamedTuple
 
 import onnx
@@ -144,8 +145,18 @@ def test_names_reach_the_other_formats(tmp_path):
     read = openvino.Core().read_model(tmp_path / "m.xml")
     assert read.input("in").partial_shape[0].is_dynamic and read.output("out")
     model = converted(nn.Linear(12, 4), FRAMES[0], target="reference")
-    fxquant.export(model, tmp_path / "m.json", FRAMES[0], input_names=["samples"])
-    assert "samples" in json.dumps(json.loads((tmp_path / "m.json").read_text())["inputs"])
+    fxquant.export(model, tmp_path / "m.json", FRAMES[0], metadata={"rate": "8"}, **names)
+    read = json.loads((tmp_path / "m.json").read_text())
+    assert read["inputs"][0]["name"] == "input/in" and read["output_names"] == ["out"]
+    assert read["metadata"] == {"rate": "8"}
+
+
+def test_metadata_are_methods_of_a_pte_file(tmp_path):
+    runtime = pytest.importorskip("executorch.runtime")
+    model = converted(nn.Linear(12, 4), FRAMES[0], target="xnnpack")
+    fxquant.export(model, tmp_path / "m.pte", FRAMES[0], metadata={"names": "cat, dog"})
+    program = runtime.Runtime.get().load_program(tmp_path / "m.pte")
+    assert program.load_method("names").execute([]) == ["cat, dog"]
 
 
 @pytest.mark.parametrize(
@@ -203,6 +214,34 @@ def test_state_in_a_buffer_goes_in_and_comes_out(file):
         assert sqnr(model.total, state := got["next_state.total"]) > 35
 
 
+def test_the_batch_of_state_is_free_with_that_of_the_inputs(file):
+    def forward(m, x):
+        m.hidden.copy_((m.layer(x).mean(1) + m.hidden).detach().tanh())
+        m.total.add_(m.hidden.mean((0, 1)))  # it has the batch's size by chance
+        return m.hidden + m.total
+
+    model = Net(forward, layer=nn.Linear(12, 2))
+    model.register_buffer("hidden", torch.zeros(2, 2, 2))
+    model.register_buffer("total", torch.zeros(2))
+    fxquant.export(model := converted(model), file, FRAMES, dynamic_axes={"x": TIME})
+    assert ends(file)[0]["state.hidden"] == [2, "batch", 2] and ends(file)[0]["state.total"] == [2]
+    model.hidden, x = torch.rand(2, 5, 2), torch.randn(5, 3, 12)
+    got = run(file, {"x": x, "state.hidden": model.hidden, "state.total": model.total})
+    assert sqnr(model(x), got["output"]) > 30
+
+
+def test_dynamic_size_frees_the_length_of_embeddings_and_of_an_encoders_output(file):
+    class Decoder(nn.Linear):
+        def forward(self, decoder_inputs_embeds, encoder_outputs):
+            return super().forward(decoder_inputs_embeds) @ super().forward(encoder_outputs[0]).mT
+
+    example = {"decoder_inputs_embeds": FRAMES[:, :3], "encoder_outputs": (FRAMES,)}
+    fxquant.export(model := converted(Decoder(12, 4), example), file, example, dynamic_size=True)
+    x, heard = FRAMES[:, 1:], FRAMES[:, :2]
+    got = run(file, {"decoder_inputs_embeds": x, "encoder_outputs_0": heard})
+    assert sqnr(model(x, (heard,)), got["output"]) > 30
+
+
 def llama():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "initializer_range": 0.2}
     heads = {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2}
@@ -247,6 +286,94 @@ def test_a_bfloat16_model_becomes_a_float32_file(file):
     fxquant.export(model, file, x)
     assert sqnr(model(-x).float(), run(file, {"input": -x.float()})["output"]) > 25
     assert model(x).dtype is torch.bfloat16
+
+
+@pytest.mark.filterwarnings("error::fxquant.FallbackWarning")  # of kernels in float
+@pytest.mark.parametrize("target", ["onnxruntime", "xnnpack", "reference"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_half_precision_runs_on_integer_kernels(dtype, target):
+    def forward(m, x):
+        return m.last(m.norm(m.first(x.float().tanh().to(dtype)).relu()))
+
+    pytest.importorskip("executorch" if target == "xnnpack" else "torch")
+    model = Net(forward, first=nn.Linear(12, 16), norm=nn.LayerNorm(16), last=nn.Linear(16, 4))
+    model = converted(model.to(dtype), x := FRAMES[0].to(dtype), target=target)
+    y = fxquant.lower(model, x)(x.flip(0))
+    assert y.dtype is dtype and sqnr(model(x.flip(0)).float(), y.float()) > 25
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kept"), [(torch.half, torch.half), (torch.bfloat16, torch.float)]
+)
+def test_a_forward_may_cast_to_its_half_dtype(dtype, kept, file):
+    model = Net(
+        lambda m, x: m.head(m.layer(x.to(dtype))), layer=nn.Linear(12, 4), head=nn.Linear(4, 9)
+    )
+    config = fxquant.Config(keep_float=["head"])
+    fxquant.export(
+        model := converted(model.to(dtype), x := FRAMES.to(dtype), config=config), file, x
+    )
+    y = run(file, {"x": x.to(kept)})["output"]
+    assert y.dtype is kept and sqnr(model(x).float(), y.float()) > 25
+    (head,) = (each for each in onnx.load(file).graph.initializer if sorted(each.dims) == [4, 9])
+    assert kept is torch.float or head.data_type == onnx.TensorProto.FLOAT16
+
+
+@pytest.mark.parametrize(
+    ("op", "message"),
+    [
+        (lambda y: torch.linalg.qr(y)[0], "no form for the op aten.linalg_qr.default"),
+        (lambda y: y.double().erf(), "cannot load the op"),
+        (lambda y: y if y.sum() > 0 else -y, "cannot be exported"),
+    ],
+)
+def test_a_refusal_names_the_line_and_no_symbol(op, message, file):
+    line = op.__code__.co_firstlineno
+    with pytest.raises(
+        fxquant.ExportError, match=rf"{message} at \S*interface.py:{line}"
+    ) as caught:
+        fxquant.export(linear(lambda m, x: op(m.layer(x))), file, FRAMES)
+    assert not re.search(r"\b[su]\d+\b", str(caught.value))
+
+
+def test_adaptive_pools_follow_free_sizes(file):
+    def forward(m, x):
+        y = m.layer(x)
+        pools = F.adaptive_avg_pool2d(y, (3, None)), F.adaptive_max_pool2d(y, (5, 3))
+        return *pools, F.interpolate(y.mT, 4, mode="area")
+
+    fxquant.export(model := linear(forward), file, FRAMES[:, :6], dynamic_axes={"x": TIME})
+    for x in (torch.randn(3, 2, 12), torch.randn(1, 17, 12)):
+        assert sqnr(model(x), tuple(run(file, {"x": x}).values())) > 35
+
+
+def test_a_batch_norm_that_always_trains_uses_the_batchs_statistics(file):
+    def forward(m, x):
+        norm = m.norm
+        return F.batch_norm(
+            m.layer(x), norm.running_mean, norm.running_var, norm.weight, None, True
+        )
+
+    model = converted(Net(forward, layer=nn.Linear(12, 4), norm=nn.BatchNorm1d(7)))
+    fxquant.export(model, file, FRAMES)
+    assert sqnr(model(x := FRAMES / 3), run(file, {"x": x})["output"]) > 30
+
+
+def test_nothing_that_is_passed_in_changes(file):
+    class Meddling(nn.Linear):
+        def forward(self, x, seen):
+            seen.append(x.mul_(2))
+            return super().forward(x)
+
+    model = converted(Meddling(12, 4), (FRAMES.clone(), []))
+    example, state = (FRAMES.clone(), []), copy.deepcopy(model.state_dict())
+    options = {"dynamic_axes": {"x": dict(TIME)}, "input_names": ["x"], "metadata": {"a": "b"}}
+    before, generator = copy.deepcopy(options), torch.get_rng_state()
+    with pytest.warns(UserWarning, match="writes to its argument"):
+        fxquant.export(model, file, example, **options)
+    assert example[0].equal(FRAMES) and not example[1] and options == before
+    torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
+    assert generator.equal(torch.get_rng_state())
 
 
 class Tagger(nn.Module):

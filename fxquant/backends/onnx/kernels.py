@@ -181,3 +181,15 @@ def pack_narrow_weights(graph: ir.Graph) -> None:
         ):
             packed = constant(graph, codes.astype(ir.DataType.INT4.numpy()))
             editing.replace(value, before(graph[0], "Cast", packed, to=ir.DataType.INT8))
+
+
+def store_in_float16(graph: ir.Graph) -> None:
+    """The float weights of a widened model, which lose nothing by it. A runtime folds the Cast."""
+    for value in list(graph.initializers.values()):
+        weight = array_of(value)
+        if weight.dtype == numpy.float32 and weight.ndim > 1 and weight.size > 1:
+            with numpy.errstate(over="ignore"):
+                narrow = weight.astype("float16")
+            if numpy.array_equal(narrow, weight):
+                stored = constant(graph, narrow)
+                editing.replace(value, before(graph[0], "Cast", stored, to=ir.DataType.FLOAT))

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fxquant.layers.integer import IntegerLayer
+from fxquant.layers.integer import IntegerLayer, cast
 from fxquant.layers.weighted import Options, compute
 from fxquant.prepared.parts import parts_of
 
@@ -25,7 +25,7 @@ class _MatrixLinear(IntegerLayer):
     def run(
         self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options
     ) -> Tensor:
-        rows = self.rows(outputs).to(x.dtype)
+        rows = cast(self.rows(outputs), x.dtype)
         # Without a bias the exporter may write a MatMul. A later step drops these zeros.
         bias = torch.zeros(len(rows), dtype=x.dtype) if bias is None else bias
         if x.dim() == 2:

@@ -7,6 +7,13 @@ import onnx_ir as ir
 import onnx_ir.passes.common
 
 from fxquant.deployment.interface import GuessedName
+from fxquant.deployment.source_lines import place_in
+
+PLACES = "places"  # in a model's meta, which no file holds: ``place_of`` each node, by its name
+
+
+def place_of(node: ir.Node) -> str:
+    return place_in(node.metadata_props.get("pkg.torch.onnx.stack_trace"))
 
 
 def strip(model: ir.Model) -> None:

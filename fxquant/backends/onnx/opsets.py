@@ -10,6 +10,7 @@ from onnx.helper import get_attribute_value
 
 from fxquant.backends.onnx import editing
 from fxquant.backends.onnx.editing import array_of, before, constant
+from fxquant.backends.onnx.naming import place_of
 from fxquant.backends.onnx.translation import OPSET
 from fxquant.errors import ExportError
 
@@ -86,6 +87,6 @@ def _spell_out_gelu(node: ir.Node) -> None:
 def _refuse(node: ir.Node, opset: int) -> NoReturn:
     needed = onnx.defs.get_schema(node.op_type, OPSET).since_version
     raise ExportError(
-        f"Opset {opset} has no {node.op_type} as the model uses it. Export with opset={needed} or "
-        "later, or replace that op."
+        f"Opset {opset} has no {node.op_type} as the model uses it{place_of(node)}. Export with "
+        f"opset={needed} or later, or replace that op."
     )

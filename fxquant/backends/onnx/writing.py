@@ -9,6 +9,7 @@ import torch
 from google.protobuf.message import DecodeError
 from torch import nn
 
+from fxquant.backends import half_precision
 from fxquant.backends.onnx import (
     detection,
     execution,
@@ -19,10 +20,12 @@ from fxquant.backends.onnx import (
     opsets,
     recurrence,
     session,
+    spellings,
     translation,
 )
 from fxquant.deployment import capture, detours
 from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
+from fxquant.deployment.source_lines import node_at_fault, place_in
 from fxquant.errors import ExportError, first_line
 from fxquant.spec.targets import Target
 
@@ -32,12 +35,13 @@ _LARGEST_SINGLE_FILE = 2**31 - 2**27  # protobuf's limit, less room for the grap
 def write(job: BackendJob, path: Path) -> Runner:
     model, labels = build(job)
     save(model, path)
+    places = model.meta[naming.PLACES]
     del model
     # For another runtime's target the file is only checked here. That runtime picks its kernels.
     is_own = job.target.runtime == "onnxruntime"
-    chosen = execution.kernels_in(session.optimized_graph(path), labels) if is_own else None
+    chosen = execution.kernels_in(session.optimized_graph(path, places), labels) if is_own else None
     # The file is checked as a CPU that does not saturate would run it.
-    run = session.runner(path, fuses=not _saturates_here(job.target))
+    run = session.runner(path, not _saturates_here(job.target), places)
     return run if chosen is None else KnownRunner(run, chosen)
 
 
@@ -77,13 +81,14 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     is_for_openvino = job.target.runtime == "openvino"
     axes, opset = job.dynamic_axes, opsets.checked(job.options["opset"])
     program = _captured(job, is_for_openvino)
+    if is_widened := _needs_float32(program):
+        program = half_precision.widened(program)
     try:
         with capture.quiet():
             program = translation.without_idle_squeezes(translation.with_means(program))
             program = translation.with_plain_attention(translation.with_constant_items(program))
             exported = torch.onnx.export(
                 program,
-                input_names=job.input_names,
                 opset_version=translation.OPSET,
                 custom_translation_table=translation.TABLE | recurrence.TABLE | detection.TABLE,
                 optimize=False,
@@ -93,12 +98,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
             execution.label(exported)
             _simplify(exported.model)
     except torch.onnx.OnnxExporterError as error:
-        cause: BaseException = error
-        while cause.__cause__ is not None:
-            cause = cause.__cause__
-        raise ExportError(
-            f"ONNX has no form for one of the model's ops ({first_line(cause)}). Replace that op."
-        ) from error
+        raise ExportError(_lack_of_form(error)) from error
     graph = exported.model.graph
     kernels.drop_zero_biases(graph)
     kernels.fence_float_ops(graph, is_for_openvino)
@@ -108,12 +108,18 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
         kernels.requantize_as_add(graph)
         kernels.round_up_channels(graph)
         kernels.quantize_biases(graph)
+    if is_widened:
+        kernels.store_in_float16(graph)
     if opset >= opsets.WITH_INT4:
         kernels.pack_narrow_weights(graph)
     opsets.rewrite_for(exported.model, opset)
     labelled = execution.computing_nodes(graph)
+    places = {node: naming.place_of(node) for node in graph}
     naming.strip(exported.model)
     naming.name_ends(exported.model, job.input_names, job.options["output_names"], axes)
+    exported.model.meta[naming.PLACES] = {
+        str(node.name): places[node] for node in graph if node in places
+    }
     exported.model.metadata_props.update(job.options["metadata"] or {})
     return exported.model, {str(node.name): op for node, op in labelled.items() if node.graph}
 
@@ -124,8 +130,29 @@ def _captured(job: BackendJob, is_for_openvino: bool) -> torch.export.ExportedPr
         if not is_for_openvino:
             layers.respell(model)
 
-    with recurrence.KeptWhole(), detours.when_captured(detection.detours()):
+    with recurrence.KeptWhole(), spellings.SpelledOut(), detours.when_captured(detection.detours()):
         return job.capture(job.dynamic_axes, edit)
+
+
+def _needs_float32(program: torch.export.ExportedProgram) -> bool:
+    """A float16 model with integer weights alone has no integer kernel to gain."""
+    dtypes = half_precision.dtypes_at_work(program)
+    rounds = program.graph.find_nodes(
+        op="call_function", target=torch.ops.fxquant.requantize.default
+    )
+    return torch.bfloat16 in dtypes or any(node.meta["val"].dtype in dtypes for node in rounds)
+
+
+def _lack_of_form(error: BaseException) -> str:
+    node, cause = node_at_fault(error), error
+    while cause.__cause__ is not None:
+        cause = cause.__cause__
+    op = "one of the model's ops" if node is None else f"the op {node.target}"
+    place = place_in(node.stack_trace if node else None)
+    return (
+        f"ONNX has no form for {op}{place} ({first_line(cause)}). "
+        "Replace that op, or export the parts before and after it."
+    )
 
 
 def _simplify(model: ir.Model) -> None:

@@ -9,6 +9,7 @@ import openvino
 import torch
 from torch import Tensor
 
+from fxquant.backends.half_precision import as_fed
 from fxquant.backends.onnx import writing as onnx
 from fxquant.backends.openvino import execution
 from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
@@ -51,7 +52,7 @@ def runner(model: openvino.CompiledModel) -> Runner:
         except queue.Empty:
             request = model.create_infer_request()
         outputs = request.infer(  # which copies them out of the request
-            [tensor.detach().contiguous().numpy() for tensor in inputs], share_inputs=True
+            [as_fed(tensor).contiguous().numpy() for tensor in inputs], share_inputs=True
         )
         idle.put(request)
         return [torch.from_numpy(output) for output in outputs.to_tuple()]

@@ -11,7 +11,9 @@ keep_version_1_names(globals())
 
 class Reference(Backend):
     suffixes = portable_suffixes = (".json", ".safetensors")
-    options = MappingProxyType({"test_vectors": False, "input_names": None})
+    options = MappingProxyType(
+        {"test_vectors": False} | dict.fromkeys(("input_names", "output_names", "metadata"))
+    )
     extra = "reference"
     rounding_modes = ("half_even", "half_up", "half_away", "floor")
 

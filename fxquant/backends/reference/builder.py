@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, fx, nn
 
 from fxquant.backends.captured import label_of
+from fxquant.backends.half_precision import widened
 from fxquant.backends.reference import kernels
 from fxquant.backends.reference.arguments import encode
 from fxquant.backends.reference.document import Document, Encoding, Value
 from fxquant.deployment import capture
 from fxquant.deployment.protocol import BackendJob, Kernel
+from fxquant.deployment.source_lines import place_in
 from fxquant.errors import ExportError
 from fxquant.layers.integer import IntegerLayer
 from fxquant.prepared.parts import parts_of
@@ -40,7 +42,7 @@ def build(
 
     program, document = job.capture(edit=note_layers), Document(job.target)
     with capture.quiet():
-        program = program.run_decompositions({})  # no op writes in place after this
+        program = widened(program.run_decompositions({}))  # no op writes in place after this
     _Builder(program, document, layers, [] if chosen is None else chosen).run(job.input_names)
     return document.finished()
 
@@ -187,7 +189,8 @@ class _Builder:
     ) -> None:
         if getattr(target, "namespace", None) != "aten" and target is not operator.getitem:
             raise ExportError(
-                f"The integer format has no form for the op {target}. Replace that op."
+                f"The integer format has no form for the op {target}{place_in(node.stack_trace)}. "
+                "Replace that op, or export the parts before and after it."
             )
         kwargs = {key: encode(value, name_of) for key, value in node.kwargs.items()}
         aten = str(target).removeprefix("aten.") if target is not operator.getitem else "getitem"

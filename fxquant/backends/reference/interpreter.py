@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fxquant.backends.half_precision import as_fed
 from fxquant.backends.reference import arithmetic
 from fxquant.backends.reference.arguments import decode
 from fxquant.errors import ExportError
@@ -40,7 +41,9 @@ class Interpreter:
     @torch.no_grad()
     def _evaluate(self, inputs: Sequence[Tensor]) -> ChainMap[str, Any]:
         names = [entry["name"] for entry in self.document["inputs"]]
-        values = ChainMap[str, Any](dict(zip(names, inputs, strict=True)), self.tensors)
+        values = ChainMap[str, Any](
+            dict(zip(names, map(as_fed, inputs), strict=True)), self.tensors
+        )
         for node in self.document["nodes"]:
             if node["op"] in ("float", "move"):
                 values[node["name"]] = self._aten(node, values)

@@ -26,6 +26,7 @@ def write(job: BackendJob, path: Path) -> Runner:
         for suffix in (".json", ".safetensors")
     )
     document["tensors"] = tensor_file.name
+    document |= {key: job.options[key] for key in ("output_names", "metadata") if job.options[key]}
     graph_file.write_text(json.dumps(document, indent=1, allow_nan=False), encoding="utf-8")
     own = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     tensor_file.write_bytes(safetensors.torch.save(own, _MARK))

@@ -1,6 +1,7 @@
 """ExecuTorch with the XNNPACK delegate."""
 
 from pathlib import Path
+from types import MappingProxyType
 
 from fxquant.deployment.protocol import Backend, BackendJob, Runner
 from fxquant.stored import keep_version_1_names
@@ -10,6 +11,7 @@ keep_version_1_names(globals())
 
 class Xnnpack(Backend):
     suffixes = (".pte",)
+    options = MappingProxyType({"metadata": None})
     extra = "xnnpack"
 
     def write(self, job: BackendJob, path: Path) -> Runner:

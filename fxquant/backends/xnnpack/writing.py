@@ -1,17 +1,19 @@
 """Writes ExecuTorch programs for the XNNPACK delegate, and runs them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor, fx, nn
 
+from fxquant.backends.half_precision import as_fed, widened
 from fxquant.backends.xnnpack import execution
 from fxquant.deployment import capture
 from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
+from fxquant.deployment.source_lines import node_at_fault, place_in
 from fxquant.errors import ExportError, first_line
-from fxquant.layers.integer import FixedQuantizer, IntegerLayer
+from fxquant.layers.integer import FixedQuantizer, IntegerLayer, cast
 from fxquant.layers.weighted import Options, compute
 from fxquant.prepared.parts import parts_of
 from fxquant.util import torch_private
@@ -29,6 +31,7 @@ _LOWEST_FLOAT = torch.finfo(torch.float32).min
 
 def write(job: BackendJob, path: Path) -> Runner:
     lowered = build(job)
+    _refuse_missing_kernels(lowered.exported_program())
     path.write_bytes(program := lowered.buffer)
     return KnownRunner(runner(program), execution.kernels_in(lowered.exported_program()))
 
@@ -42,25 +45,53 @@ def _respell(model: nn.Module) -> None:
 
 
 def build(job: BackendJob) -> "exir.ExecutorchProgramManager":
-    program = job.capture(edit=_respell)
+    program = widened(job.capture(edit=_respell))
     _arrange_for_partitioner(program.graph_module)
     # A bias that a Python forward computes must be a constant for its layer to be delegated.
-    return delegate(constant_prop_pass(program, {_OPS.dequantize_per_channel.default}))
+    program = constant_prop_pass(program, {_OPS.dequantize_per_channel.default})
+    return delegate(program, job.options["metadata"])
 
 
-def delegate(program: torch.export.ExportedProgram) -> "exir.ExecutorchProgramManager":
+def delegate(
+    program: torch.export.ExportedProgram, metadata: Mapping[str, str] | None = None
+) -> "exir.ExecutorchProgramManager":
+    if "forward" in (metadata or {}):
+        raise ExportError(
+            "In a .pte file each key of metadata names a method, and 'forward' is the model's. "
+            "Choose another key."
+        )
     try:
         with capture.quiet():
             config = exir.EdgeCompileConfig(_check_ir_validity=False)
             lowered = exir.to_edge_transform_and_lower(
-                program, partitioner=[XnnpackPartitioner()], compile_config=config
+                program,
+                partitioner=[XnnpackPartitioner()],
+                compile_config=config,
+                constant_methods=metadata or None,
             )
             return lowered.to_executorch()
     except Exception as error:  # its errors share no other base
-        cause = error.__cause__ or error
+        cause, node = error.__cause__ or error, node_at_fault(error)
         raise ExportError(
-            f"ExecuTorch cannot lower the model ({first_line(cause)}). Replace that op."
+            f"ExecuTorch cannot lower the model{place_in(node.stack_trace if node else None)} "
+            f"({first_line(cause)}). Replace that op."
         ) from error
+
+
+def _refuse_missing_kernels(program: torch.export.ExportedProgram) -> None:
+    """The runtime's own error is only a number."""
+    known = runtime.Runtime.get().operator_registry.operator_names
+    for node in program.graph.nodes:
+        schema = torch_private.schema_of(node.target)
+        if (
+            schema
+            and schema.name.startswith("aten::")
+            and f"{schema.name}.{schema.overload_name}".rstrip(".") not in known
+        ):
+            raise ExportError(
+                f"ExecuTorch has no kernel for the op {schema.name}{place_in(node.stack_trace)}. "
+                "Replace that op, or export the parts before and after it."
+            )
 
 
 def runner(program: bytes) -> Runner:
@@ -75,7 +106,7 @@ def runner(program: bytes) -> Runner:
     in_use = threading.Lock()  # a method has one arena for its inputs, its work and its outputs
 
     def run(inputs: Sequence[Tensor], _alive: object = (program, loaded)) -> list[Tensor]:
-        tensors = [tensor.detach().contiguous() for tensor in inputs]
+        tensors = [as_fed(tensor).contiguous() for tensor in inputs]
         with in_use:
             return list(method.execute(tensors))  # which copies the outputs
 
@@ -110,9 +141,8 @@ def _would_be_misread(op: fx.Node, source: fx.Node) -> bool:
 class _Quantizer(FixedQuantizer):
     def captured(self, x: Tensor, scale: float, zero_point: int) -> Tensor:
         qparams = (scale, zero_point, *self.format.limits, torch.int8)
-        return _OPS.dequantize_per_tensor.default(
-            _OPS.quantize_per_tensor.default(x, *qparams), *qparams
-        )
+        codes = _OPS.quantize_per_tensor.default(cast(x, torch.float32), *qparams)
+        return cast(_OPS.dequantize_per_tensor.default(codes, *qparams), x.dtype)
 
 
 class _Layer(IntegerLayer):
@@ -136,7 +166,8 @@ class _Layer(IntegerLayer):
         self, codes: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int = 0
     ) -> Tensor:
         zeros = self.zeros if len(scale) == len(self.zeros) else self.zeros[: len(scale)]
-        return _OPS.dequantize_per_channel.default(codes, scale, zeros, axis, -127, 127, torch.int8)
+        rows = _OPS.dequantize_per_channel.default(codes, scale, zeros, axis, -127, 127, torch.int8)
+        return cast(rows, self.dtype)
 
     def run(
         self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options

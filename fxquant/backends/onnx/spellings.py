@@ -1,0 +1,80 @@
+"""Spells out, while a model is captured, the functions that the exporter would get wrong."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+_ADAPTIVE = re.compile(r"_?adaptive_(avg|max)_pool(\d)d")
+
+
+class SpelledOut(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, result = kwargs or {}, None
+        if func is F.batch_norm:
+            result = _batch_norm(*args, **kwargs)
+        elif func is F.interpolate and kwargs.get("mode") == "area":
+            sizes = func(*args, **kwargs | {"mode": "nearest"}).shape[2:]
+            result = _adaptive_pool(False, len(sizes), args[0], sizes)
+        elif found := _ADAPTIVE.fullmatch(getattr(func, "__name__", "")):
+            result = _adaptive_pool(found[1] == "max", int(found[2]), *args, **kwargs)
+        return func(*args, **kwargs) if result is None else result
+
+
+def _batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Tensor | None:
+    """Where there are running statistics, the exporter uses them even in place of the batch's."""
+    if not training or running_mean is None or running_var is None:
+        return None
+    axes, count = [0, *range(2, x.dim())], x.numel() // x.shape[1]
+    mean = x.mean(axes, keepdim=True)
+    variance = (x - mean).square().mean(axes, keepdim=True)
+    for running, new in ((running_mean, mean), (running_var, variance * count / (count - 1))):
+        running.copy_(running * (1 - momentum) + new.flatten() * momentum)
+    y = (x - mean) * (variance + eps).rsqrt()
+    y = y if weight is None else y * weight.view(mean.shape)
+    return y if bias is None else y + bias.view(mean.shape)
+
+
+def _adaptive_pool(
+    is_max: bool, rank: int, input: Tensor, output_size: Any, return_indices: bool = False
+) -> Tensor | None:
+    """The exporter keeps the example's windows at every size, and has no uneven ones for max."""
+    sizes = list(output_size) if isinstance(output_size, Sequence) else [output_size]
+    sizes *= rank // len(sizes)
+    pooled = {axis: n for axis, n in enumerate(sizes, input.dim() - rank) if n is not None}
+    pairs = [(input.shape[axis], size) for axis, size in pooled.items()]
+    is_global = len(pooled) == rank and all(type(size) is int and size == 1 for size in sizes)
+    is_fixed = all(type(size) is int for size in (*input.shape[-rank:], *pooled.values()))
+    is_even = is_fixed and not any(old % new for old, new in pairs)
+    if return_indices or is_global or is_even or (is_fixed and not is_max):
+        return None
+    for axis, size in pooled.items():
+        input = _pooled_along(input, axis, size, is_max)
+    return input
+
+
+def _pooled_along(x: Tensor, axis: int, size: int, is_max: bool) -> Tensor:
+    """Each window is gathered, and filled up to one width with its last element."""
+    length, index = x.shape[axis], torch.arange(size)[:, None]
+    starts, ends = index * length // size, ((index + 1) * length + size - 1) // size
+    places = starts + torch.arange((length + size - 1) // size + 1)
+    windows = x[(slice(None),) * axis + (torch.minimum(places, ends - 1),)]
+    if is_max:
+        return windows.amax(axis + 1)
+    inside, counts = places < ends, (ends - starts).squeeze(1).to(x.dtype)
+    for _ in range(axis + 1, x.dim()):
+        inside, counts = inside.unsqueeze(-1), counts.unsqueeze(-1)
+    return windows.masked_fill(~inside, 0).sum(axis + 1) / counts
