@@ -88,10 +88,13 @@ def _measure(
         x = smoothed(x, quantizer.smoothing, axis)
     x, scale = clamped(x, clamp).float(), float(qparams.scale)
     low, high = float(qparams.lowest) * scale, float(qparams.highest) * scale
-    is_far = ((x < 2 * low - high) | (x > 2 * high - low)) & (x.abs() < 1e30)  # not a mask
-    share = is_far.float().mean().item()
+    rows = x.reshape(len(x) if x.dim() > 1 else 1, -1)
+    least, most = rows.amin(1), rows.amax(1)
+    values, share = (least.min().item(), most.max().item()), 0.0
+    if not 2 * low - high <= values[0] <= values[1] <= 2 * high - low:
+        is_far = ((x < 2 * low - high) | (x > 2 * high - low)) & (x.abs() < 1e30)  # not a mask
+        share = is_far.float().mean().item()
     if site.range is None or share > site.far_share:
-        rows = x.reshape(len(x) if x.dim() > 1 else 1, -1)
-        spans = rows.amax(1).clamp_min(0) - rows.amin(1).clamp_max(0)
+        spans = most.clamp_min(0) - least.clamp_max(0)
         site.far_share, site.steps_used = share, spans.median().item() / scale
-        site.values, site.range = (x.min().item(), x.max().item()), (low, high)
+        site.values, site.range = values, (low, high)

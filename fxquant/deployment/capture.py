@@ -1,8 +1,8 @@
 """Turns a converted model into one graph of ATen ops, Python forwards included."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -17,6 +17,9 @@ from fxquant.prepared.parts import parts_of
 from fxquant.util import torch_private
 from fxquant.util.values import Arguments, leaves_in, objects_with_tensors
 
+Graph = TypeVar("Graph")
+# Calls a function from tensors to tensors on these inputs, and makes a graph of that if it can.
+Follower = Callable[[Callable[..., Sequence[Tensor]], Sequence[Tensor]], Graph | None]
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _SYMBOL = re.compile(r"\b(s|u|zu?f)\d+\b")  # how torch names the numbers that it does not know
 
@@ -92,14 +95,8 @@ def capture(
     model: nn.Module, example: Arguments, axes: Sequence[Mapping[int, str]] = ()
 ) -> "torch.export.ExportedProgram":
     """An ``ExportedProgram``. ``model`` must be a copy: a forward may cache what it is given."""
-    refuse_hidden_inputs(example)
-    store, call, seen = parts_of(model, "export").store, Call.like(example), _Seen()
-    for layer in store.all_of(IntegerLayer):
-        layer.is_captured = True
-    for quantizer in store.all_of(FixedQuantizer):
-        quantizer.constants = quantizer.scale_and_zero_point()
-        for name in ("scale", "zero_point"):  # each buffer costs an input, even if it is unused
-            vars(quantizer)[name] = torch_private.buffer_table(quantizer).pop(name)
+    call, seen = Call.like(example), _Seen()
+    _make_capturable(model, call)
     shapes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in axes]
     try:
         with ONE_AT_A_TIME, quiet(), torch.no_grad(), torch_private.sizes_of_one_stay_dynamic():
@@ -117,6 +114,29 @@ def capture(
     torch_private.drop_input_checks(program)
     call.captures.append(_free_axes(axes, seen))
     return program
+
+
+def follow(model: nn.Module, call: Call, follower: Follower[Graph]) -> Graph | None:
+    """As ``capture``, at fixed sizes, with ``follower`` in place of ``torch.export``."""
+    _make_capturable(model, call)
+    flat = Flat(model, call, seen := _Seen())
+    with ONE_AT_A_TIME, quiet():
+        graph = follower(flat.forward, flat_inputs(call))
+    if graph is None or seen.refusal is not None:
+        return None
+    call.captures.append(Capture({}, {}, []))
+    return graph
+
+
+def _make_capturable(model: nn.Module, example: Call) -> None:
+    refuse_hidden_inputs(example)
+    store = parts_of(model, "export").store
+    for layer in store.all_of(IntegerLayer):
+        layer.is_captured = True
+    for quantizer in store.all_of(FixedQuantizer):
+        quantizer.constants = quantizer.scale_and_zero_point()
+        for name in ("scale", "zero_point"):  # each buffer costs an input, even if it is unused
+            vars(quantizer)[name] = torch_private.buffer_table(quantizer).pop(name)
 
 
 def _free_axes(axes: Sequence[Mapping[int, str]], seen: _Seen) -> Capture:

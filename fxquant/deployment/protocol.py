@@ -105,11 +105,7 @@ class BackendJob:
         """
 
         def capture_on(example: Call) -> "torch.export.ExportedProgram":
-            model = structural_copy(self.model, clone=True)
-            if edit is not None:
-                edit(model)
-            labels.label_when_captured(model)
-            with detours.taken(model):
+            with detours.taken(model := _edited_copy(self.model, edit)):
                 return capture.capture(model, example, dynamic_axes)
 
         example = Call.like(self._example)
@@ -117,6 +113,21 @@ class BackendJob:
             with contextlib.suppress(ExportError):  # the model may need a 1, to broadcast it
                 return capture_on(wider)
         return capture_on(example)
+
+
+def follow_call(
+    job: BackendJob, edit: Callable[[nn.Module], None], follower: capture.Follower[capture.Graph]
+) -> capture.Graph | None:
+    """For a built-in back end that makes its graph from a call on the example's own tensors."""
+    return capture.follow(_edited_copy(job.model, edit), Call.like(job._example), follower)
+
+
+def _edited_copy(model: nn.Module, edit: Callable[[nn.Module], None] | None) -> nn.Module:
+    model = structural_copy(model, clone=True)
+    if edit is not None:
+        edit(model)
+    labels.label_when_captured(model)
+    return model
 
 
 class Backend(abc.ABC):

@@ -323,6 +323,11 @@ def argument_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
 
 
+def below_autograd() -> Any:
+    """In this block a dispatch mode sees composite ops whole, such as ``linear``."""
+    return torch._C._AutoDispatchBelowAutograd()
+
+
 def write_count(tensor: Tensor) -> int:
     """It grows with each write in place. A tensor made in inference mode does not count."""
     return 0 if tensor.is_inference() else tensor._version
@@ -352,6 +357,7 @@ def decomposed_quantization_ops() -> Any:
     return torch.ops.quantized_decomposed
 
 
+SOFTMAX = torch.ops.aten._softmax.default
 TO_COPY = torch.ops.aten._to_copy.default
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 PACK_SEQUENCE, PAD_SEQUENCE = torch._pack_padded_sequence, torch._pad_packed_sequence

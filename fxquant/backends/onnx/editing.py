@@ -8,6 +8,7 @@ import numpy
 import onnx_ir as ir
 
 _serial = itertools.count()
+STACK_TRACE = "pkg.torch.onnx.stack_trace"  # a node's metadata, as the exporter names it
 LABEL = "fxquant.op"  # a node's metadata: the integer op that it is part of
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import onnx_ir as ir
 import onnx_ir.passes.common
 
+from fxquant.backends.onnx.editing import STACK_TRACE
 from fxquant.deployment.interface import GuessedName
 from fxquant.deployment.source_lines import place_in
 
@@ -13,7 +14,7 @@ PLACES = "places"  # in a model's meta, which no file holds: ``place_of`` each n
 
 
 def place_of(node: ir.Node) -> str:
-    return place_in(node.metadata_props.get("pkg.torch.onnx.stack_trace"))
+    return place_in(node.metadata_props.get(STACK_TRACE))
 
 
 def strip(model: ir.Model) -> None:

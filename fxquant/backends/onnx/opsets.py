@@ -11,10 +11,9 @@ from onnx.helper import get_attribute_value
 from fxquant.backends.onnx import editing
 from fxquant.backends.onnx.editing import array_of, before, constant
 from fxquant.backends.onnx.naming import place_of
-from fxquant.backends.onnx.translation import OPSET
 from fxquant.errors import ExportError
 
-WITH_INT4 = 21
+OPSET, WITH_INT4 = 21, 21
 _KNOWN = range(17, 24)
 _RENAMED_MODES = {"linear": "bilinear", "cubic": "bicubic"}  # GridSample's, before 20
 

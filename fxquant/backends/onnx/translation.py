@@ -3,39 +3,25 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy
-import onnx_ir as ir
 import torch
 from onnxscript import opset21 as op
 from torch import Tensor, fx
 from torch.export import ExportedProgram
 
-import fxquant.layers.integer  # noqa: F401 - defines torch.ops.fxquant
+from fxquant.backends.onnx.rounding import constant, requantize
 
-OPSET = 21
 Value = Any  # the exporter reads these functions' annotations, and takes Any for any tensor
-
-
-def _constant(value: object, dtype: str) -> Value:
-    return op.Constant(value=ir.tensor(numpy.array(value, dtype)))
 
 
 def _requantize(
     x: Value, scale: float, zero_point: int, first: int, last: int, rounding: str
 ) -> Value:
-    dtype = f"{'' if first < 0 else 'u'}int{8 if last - first < 256 else 16}"
-    parameters = _constant(scale, "float32"), _constant(zero_point, dtype)
-    is_float32 = x.dtype == ir.DataType.FLOAT
-    codes = op.QuantizeLinear(x if is_float32 else op.Cast(x, to=ir.DataType.FLOAT), *parameters)
-    if last < numpy.iinfo(dtype).max:
-        codes = op.Clip(codes, _constant(first, dtype), _constant(last, dtype))
-    y = op.DequantizeLinear(codes, *parameters)
-    return y if is_float32 else op.Cast(y, to=x.dtype)
+    return requantize(op, x, scale, zero_point, first, last, rounding)
 
 
 def _dequantize(codes: Value, scale: Value, zero_point: Value | None = None) -> Value:
     count = scale.shape[0]
-    zero_point = _constant([0] * count, "int8") if zero_point is None else zero_point
+    zero_point = constant(op, [0] * count, "int8") if zero_point is None else zero_point
     if count == 1:
         return op.DequantizeLinear(codes, op.Squeeze(scale), op.Squeeze(zero_point))
     return op.DequantizeLinear(codes, scale, zero_point, axis=0)

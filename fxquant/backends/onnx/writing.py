@@ -4,29 +4,21 @@ from pathlib import Path
 
 import onnx_ir as ir
 import onnx_ir.passes.common
-import onnxscript.optimizer
-import torch
 from google.protobuf.message import DecodeError
 from torch import nn
 
-from fxquant.backends import half_precision
 from fxquant.backends.onnx import (
-    detection,
     execution,
     kernels,
     layers,
     movement,
     naming,
     opsets,
-    recurrence,
+    recording,
     session,
-    spellings,
-    translation,
 )
-from fxquant.deployment import capture, detours
-from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
-from fxquant.deployment.source_lines import node_at_fault, place_in
-from fxquant.errors import ExportError, first_line
+from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner, follow_call
+from fxquant.errors import ExportError
 from fxquant.spec.targets import Target
 
 _LARGEST_SINGLE_FILE = 2**31 - 2**27  # protobuf's limit, less room for the graph
@@ -80,26 +72,11 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
         raise ExportError(f"ONNX cannot round '{job.target.rounding}'. Export to .json.")
     is_for_openvino = job.target.runtime == "openvino"
     axes, opset = job.dynamic_axes, opsets.checked(job.options["opset"])
-    program = _captured(job, is_for_openvino)
-    if is_widened := _needs_float32(program):
-        program = half_precision.widened(program)
-    try:
-        with capture.quiet():
-            program = translation.without_idle_squeezes(translation.with_means(program))
-            program = translation.with_plain_attention(translation.with_constant_items(program))
-            exported = torch.onnx.export(
-                program,
-                opset_version=translation.OPSET,
-                custom_translation_table=translation.TABLE | recurrence.TABLE | detection.TABLE,
-                optimize=False,
-                verbose=False,
-            )
-            assert exported is not None
-            execution.label(exported)
-            _simplify(exported.model)
-    except torch.onnx.OnnxExporterError as error:
-        raise ExportError(_lack_of_form(error)) from error
-    graph = exported.model.graph
+    model, is_widened = _translated(job, is_for_openvino)
+    ir.passes.common.RemoveUnusedNodesPass()(model)
+    ir.passes.common.DeduplicateInitializersPass()(model)
+    ir.passes.common.CommonSubexpressionEliminationPass()(model)
+    graph = model.graph
     kernels.drop_zero_biases(graph)
     kernels.fence_float_ops(graph, is_for_openvino)
     if not is_for_openvino:  # which fuses the plain form best
@@ -112,66 +89,25 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
         kernels.store_in_float16(graph)
     if opset >= opsets.WITH_INT4:
         kernels.pack_narrow_weights(graph)
-    opsets.rewrite_for(exported.model, opset)
+    opsets.rewrite_for(model, opset)
     labelled = execution.computing_nodes(graph)
     places = {node: naming.place_of(node) for node in graph}
-    naming.strip(exported.model)
-    naming.name_ends(exported.model, job.input_names, job.options["output_names"], axes)
-    exported.model.meta[naming.PLACES] = {
-        str(node.name): places[node] for node in graph if node in places
-    }
-    exported.model.metadata_props.update(job.options["metadata"] or {})
-    return exported.model, {str(node.name): op for node, op in labelled.items() if node.graph}
+    naming.strip(model)
+    naming.name_ends(model, job.input_names, job.options["output_names"], axes)
+    model.meta[naming.PLACES] = {str(node.name): places[node] for node in graph if node in places}
+    model.metadata_props.update(job.options["metadata"] or {})
+    return model, {str(node.name): op for node, op in labelled.items() if node.graph}
 
 
-def _captured(job: BackendJob, is_for_openvino: bool) -> torch.export.ExportedProgram:
+def _translated(job: BackendJob, is_for_openvino: bool) -> tuple[ir.Model, bool]:
+    """The model in plain QDQ form, and whether it has been widened from half precision."""
+
     def edit(model: nn.Module) -> None:
-        recurrence.skip_size_checks(model)
         if not is_for_openvino:
             layers.respell(model)
 
-    with recurrence.KeptWhole(), spellings.SpelledOut(), detours.when_captured(detection.detours()):
-        return job.capture(job.dynamic_axes, edit)
+    if not any(job.dynamic_axes) and (model := follow_call(job, edit, recording.recorded)):
+        return model, False
+    from fxquant.backends.onnx import exporting  # slow to import
 
-
-def _needs_float32(program: torch.export.ExportedProgram) -> bool:
-    """A float16 model with integer weights alone has no integer kernel to gain."""
-    dtypes = half_precision.dtypes_at_work(program)
-    rounds = program.graph.find_nodes(
-        op="call_function", target=torch.ops.fxquant.requantize.default
-    )
-    return torch.bfloat16 in dtypes or any(node.meta["val"].dtype in dtypes for node in rounds)
-
-
-def _lack_of_form(error: BaseException) -> str:
-    node, cause = node_at_fault(error), error
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
-    op = "one of the model's ops" if node is None else f"the op {node.target}"
-    place = place_in(node.stack_trace if node else None)
-    return (
-        f"ONNX has no form for {op}{place} ({first_line(cause)}). "
-        "Replace that op, or export the parts before and after it."
-    )
-
-
-def _simplify(model: ir.Model) -> None:
-    """Only what makes constants of constants: the exporter's other rewrites are slow."""
-    common = ir.passes.common
-    common.InlinePass()(model)
-    onnxscript.optimizer.fold_constants(model, should_fold=_works_on_vectors)
-    for step in (
-        common.IdentityEliminationPass(),
-        common.RemoveUnusedNodesPass(),
-        common.RemoveUnusedOpsetsPass(),
-        common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
-        common.DeduplicateInitializersPass(),
-        common.CommonSubexpressionEliminationPass(),
-    ):
-        step(model)
-
-
-def _works_on_vectors(node: ir.Node) -> bool | None:
-    """A bias or a scale must become a constant however long it is. None leaves it to the folder."""
-    ranks = (len(v.shape) if v.shape is not None else 2 for v in node.inputs if v is not None)
-    return (node.op_type in ("Add", "Slice", "Cast") and max(ranks) <= 1) or None
+    return exporting.exported(job, edit)
