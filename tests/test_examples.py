@@ -34,6 +34,13 @@ def test_distilbert_is_stopped_resumed_and_exported(tmp_path, monkeypatch, capsy
     assert exact > 85 and score > exact - 3
 
 
+def test_a_language_models_file_keeps_its_perplexity(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["language_model", "--short", "--out", str(tmp_path)])
+    importlib.import_module("example_language_model").main()
+    exact, score = map(float, re.findall(r"([\d.]+)\W+[\d.]+ MB", capsys.readouterr().out))
+    assert score == pytest.approx(exact, rel=0.02)
+
+
 def test_yolo11n_learns_and_its_file_keeps_that(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["yolo", "--short", "--out", str(tmp_path)])
     importlib.import_module("example_yolo").main()

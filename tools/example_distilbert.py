@@ -11,19 +11,18 @@ import inspect
 import re
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import onnxruntime
 import torch
 import transformers
+from common.data import fortunes
 from common.outcome import Outcome, options_of, show, size_of
 
 import fxquant
 from fxquant.integrations.transformers import QATCallback
 
 NAME, LENGTH = "distilbert/distilbert-base-uncased", 32
-FORTUNES = Path("/usr/share/games/fortunes")
 TOPICS = (
     ("computers", "linux", "perl"),
     ("politics", "law"),
@@ -37,15 +36,13 @@ Rows = list[dict[str, Any]]
 
 
 def quotations() -> Rows:
-    if not FORTUNES.is_dir():
-        raise SystemExit(f"{FORTUNES} is missing. Install Debian's package 'fortunes'.")
     tokenizer = transformers.AutoTokenizer.from_pretrained(NAME)
     encode = functools.partial(tokenizer, padding="max_length", truncation=True, max_length=LENGTH)
     return [
         {key: encode(text)[key] for key in ("input_ids", "attention_mask")} | {"labels": label}
         for label, names in enumerate(TOPICS)
         for name in names
-        for text in (FORTUNES / name).read_text(errors="replace").split("\n%\n")
+        for text in fortunes(name)
     ]
 
 

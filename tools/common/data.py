@@ -1,4 +1,4 @@
-"""Real data: photographs, Fashion-MNIST, and scenes made from scikit-learn's files."""
+"""Real data: photographs, quotations, Fashion-MNIST, and scenes made from scikit-learn's files."""
 
 import gzip
 import io
@@ -13,6 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 _DEBIAN_FASHION = Path("/usr/share/datasets/fashion-mnist")
+_FORTUNES = Path("/usr/share/games/fortunes")
 
 
 class Labelled(NamedTuple):
@@ -35,6 +36,12 @@ def photographs(path: Path) -> Labelled:
         torch.from_numpy(numpy.stack(images)).permute(0, 3, 1, 2),
         torch.tensor([n for n, _ in found]),
     )
+
+
+def fortunes(topic: str) -> list[str]:
+    if not _FORTUNES.is_dir():
+        raise SystemExit(f"{_FORTUNES} is missing. Install Debian's package 'fortunes'.")
+    return (_FORTUNES / topic).read_text(errors="replace").split("\n%\n")
 
 
 def fashion_mnist(split: str, folder: Path | None = None) -> Labelled:
