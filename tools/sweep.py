@@ -1,6 +1,6 @@
 """Prepare, convert and export every torchvision model and one of each listed timm family.
 
-python tools/sweep.py out/sweep.jsonl [--only NAME,...]    # resumes where the file ends
+python tools/sweep.py out/sweep.jsonl [--smallest] [--only NAME,...]    # resumes where the file ends
 python tools/sweep.py out/sweep.jsonl --table docs/coverage.md
 """
 
@@ -10,6 +10,7 @@ import inspect
 import json
 import os
 import tempfile
+import textwrap
 import time
 import warnings
 from collections.abc import Iterator
@@ -100,6 +101,19 @@ TIMM = [
 MARKER = "<!-- The rest is written by tools/sweep.py. -->"
 
 
+def smallest_of_torchvision() -> list[str]:
+    """Each detector, and the smallest model of each other family."""
+
+    def size(name: str) -> int:
+        return next(iter(torchvision.models.get_model_weights(name))).meta["num_params"]
+
+    families: dict[str, str] = {}
+    for name in sorted(torchvision.models.list_models(), key=size):
+        home = torchvision.models.get_model_builder(name).__module__
+        families.setdefault(name if ".detection." in home else home, name)
+    return list(families.values())
+
+
 def from_torchvision(name: str) -> tuple[nn.Module, list[tuple[int, ...]]]:
     """The model, and the shapes of the smallest inputs that it takes."""
     builder = torchvision.models.get_model_builder(name)
@@ -162,10 +176,9 @@ def trial(model: nn.Module, shapes: list[tuple[int, ...]]) -> Iterator[tuple[str
     yield "exported", True
 
 
-def sweep(results: Path, only: list[str] | None) -> None:
-    names = [f"timm:{n}" for n in TIMM] + [
-        f"torchvision:{n}" for n in torchvision.models.list_models()
-    ]
+def sweep(results: Path, only: list[str] | None, is_short: bool) -> None:
+    builders = smallest_of_torchvision() if is_short else torchvision.models.list_models()
+    names = [f"torchvision:{n}" for n in builders] + [f"timm:{n}" for n in TIMM]
     done = read(results)
     for name in only or [name for name in names if name not in done]:
         source, _, short = name.partition(":")
@@ -203,20 +216,15 @@ def write_table(results: Path, page: Path) -> None:
         tests += [lambda r: r.get("share", 0) >= 0.95, lambda r: r.get("exported")]
         counts = [sum(bool(test(record)) for record in group) for test in tests]
         lines.append(f"| {source} | {len(group)} | {' | '.join(map(str, counts))} |")
-    lines += [
-        "",
-        "| Model | Prepared | Exact | Python forwards | In int8 | Exported |",
-        "| --- | --- | --- | ---: | ---: | --- |",
-    ]
-    for record in records:
-        prepared, exact, exported = (
-            "yes" if record.get(key) else "no" for key in ("prepared", "exact", "exported")
-        )
-        share = f"{record['share']:.1%}" if "share" in record else ""
-        lines.append(
-            f"| {record['name']} | {prepared} | {exact} | {record.get('python_count', '')} | "
-            f"{share} | {exported} |"
-        )
+    lines += ["", "The exceptions:", ""]
+    for title, is_exception in {
+        "Not exact": lambda r: not r.get("exact"),
+        "Not one graph": lambda r: r.get("python_count"),
+        "Below 95% in int8": lambda r: r.get("share", 1) < 0.95,
+        "Not exported": lambda r: not r.get("exported"),
+    }.items():
+        if names := [r["name"].partition(":")[2] for r in records if is_exception(r)]:
+            lines += textwrap.wrap(f"- {title}: {', '.join(names)}.", 120, subsequent_indent="  ")
     page.write_text("\n".join([page.read_text().partition(MARKER)[0] + MARKER, "", *lines, ""]))
 
 
@@ -226,8 +234,9 @@ def main() -> None:
     )
     parser.add_argument("results", type=Path)
     parser.add_argument("--only", type=lambda text: text.split(","))
+    parser.add_argument("--smallest", action="store_true", help=smallest_of_torchvision.__doc__)
     parser.add_argument(
-        "--table", type=Path, help="rewrite the tables of this page, and run nothing"
+        "--table", type=Path, help="rewrite the end of this page, and run nothing"
     )
     options = parser.parse_args()
     warnings.simplefilter("ignore")
@@ -235,7 +244,7 @@ def main() -> None:
     if options.table:
         write_table(options.results, options.table)
     else:
-        sweep(options.results, options.only)
+        sweep(options.results, options.only, options.smallest)
 
 
 if __name__ == "__main__":
