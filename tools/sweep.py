@@ -235,9 +235,7 @@ def main() -> None:
     parser.add_argument("results", type=Path)
     parser.add_argument("--only", type=lambda text: text.split(","))
     parser.add_argument("--smallest", action="store_true", help=smallest_of_torchvision.__doc__)
-    parser.add_argument(
-        "--table", type=Path, help="rewrite the end of this page, and run nothing"
-    )
+    parser.add_argument("--table", type=Path, help="rewrite the end of this page, and run nothing")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     options.results.parent.mkdir(parents=True, exist_ok=True)

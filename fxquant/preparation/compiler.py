@@ -41,8 +41,8 @@ from fxquant.util.torch_private import (
     hidden_from_compiler,
 )
 
-_MAX_ARGUMENT_VARIANTS = 8
-_MAX_VARIANTS = 48
+_MAX_VARIANTS = 80
+Answers = dict[Question, bool]
 Ask = Callable[[Question], bool]
 
 
@@ -132,9 +132,9 @@ class Compiler(Owned, Stored):
 
     def _trace_usual(self, region: Region, twin: nn.Module) -> Trace | Refusal:
         """A forward may reject the plain call: it may want a list, or targets in training."""
-        defers, answers = self.context.rules.defers_to_run_time, dict[Question, bool]()
+        defers, answers = self.context.rules.defers_to_run_time, Answers()
 
-        def attempt(exclusions: TraceExclusions, fixed: dict[Question, bool]) -> Trace | Refusal:
+        def attempt(exclusions: TraceExclusions, fixed: Answers) -> Trace | Refusal:
             def ask(q: Question) -> bool:
                 return answers.setdefault(q, fixed.get(q, region.usual_answer(q, twin.training)))
 
@@ -144,23 +144,23 @@ class Compiler(Owned, Stored):
         before = self.exclusions.copy()
         result = attempt(self.exclusions, {})
         is_rejected = isinstance(result, Refusal) and result.code is RefusalCode.RAISES
-        pending = _alternatives(answers, 0) if defers and is_rejected else []
-        for _ in range(_MAX_ARGUMENT_VARIANTS):
+        pending = _alternatives(answers, {}) if defers and is_rejected else []
+        for _ in range(self.context.rules.argument_variants):
             if not pending:
                 break
             if isinstance(attempt(before.copy(), fixed := pending.pop()), Trace):
                 region.demands = {**region.demands, twin.training: fixed}
                 del self.exclusions.python[region.path]
                 return attempt(self.exclusions, {})
-            pending += _alternatives(answers, len(fixed))
+            pending += _alternatives(answers, fixed)
         return result
 
     def _add_with_alternatives(self, region: Region, twin: nn.Module, usual: Trace) -> list[str]:
         """Also build for the other answers to what the forward asks about its arguments."""
         called = _called_modules(usual.graph, region)
         self._add(region, twin, usual)
-        pending = _alternatives(usual.guards.answers, 0)
-        for _ in range(_MAX_ARGUMENT_VARIANTS - 1):
+        pending = _alternatives(usual.guards.answers, {})
+        for _ in range(self.context.rules.argument_variants - 1):
             if not pending:
                 break
             fixed = pending.pop(0)
@@ -169,7 +169,10 @@ class Compiler(Owned, Stored):
                 twin,
                 lambda q, fixed=fixed: fixed.get(q, region.usual_answer(q, twin.training)),  # type: ignore[misc]
             )
-            pending += _alternatives(variant.guards.answers, len(fixed))
+            answers = variant.guards.answers
+            if self.context.rules.repeats_kinds_of_call:
+                fixed = dict(itertools.islice(answers.items(), len(fixed)))
+            pending += _alternatives(answers, fixed)
             called += [] if graph is None else _called_modules(graph, region)
         return called
 
@@ -270,9 +273,10 @@ def _same_guards(first: Guards, second: Guards) -> bool:
     return (first.answers, first.reads) == (second.answers, second.reads)
 
 
-def _alternatives(answers: dict[Question, bool], settled: int) -> list[dict[Question, bool]]:
-    items = list(answers.items())
-    return [dict(items[:i]) | {items[i][0]: not items[i][1]} for i in range(settled, len(items))]
+def _alternatives(answers: Answers, fixed: Answers) -> list[Answers]:
+    """Each other kind of call that has the ``fixed`` answers fits exactly one of these."""
+    free = [(question, answer) for question, answer in answers.items() if question not in fixed]
+    return [fixed | dict(free[:i]) | {q: not answer} for i, (q, answer) in enumerate(free)]
 
 
 def _breaks(graph: fx.Graph, path: str) -> Iterator[Break]:

@@ -40,6 +40,16 @@ class Rules(Stored):
         return self.version >= 2
 
     @property
+    def argument_variants(self) -> int:
+        """For how many kinds of call, such as with or without a mask, a forward is prepared."""
+        return 16 if self.version >= 2 else 8
+
+    @property
+    def repeats_kinds_of_call(self) -> bool:
+        """Whether they are listed by the order of a graph's guards, which repeats some."""
+        return self.version < 2
+
+    @property
     def defers_to_run_time(self) -> bool:
         """Whether a graph can hold branches, loops and breaks. Without, the forward is Python."""
         return self.version >= 2

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import itertools
 import linecache
 import math
 import pickle
@@ -291,6 +292,21 @@ def test_starred_and_decorated_forwards_are_graphs(cls):
         for args in ((x,), (x, 3)):
             got, wanted = prepared(*args), model(*args)
             assert torch.equal(got, wanted) and got.requires_grad == wanted.requires_grad
+
+
+class Choosy(Block):
+    def forward(self, x, a=None, b=None, c=None, d=None):
+        for each in (a, b, c, d):
+            x = x if each is None else x.roll(1, 2)
+        return self.first(x)
+
+
+def test_a_converted_model_has_a_graph_for_each_mix_of_four_optional_arguments():
+    model, x = Choosy().eval(), batches()[0]
+    fxquant.calibrate(prepared := fxquant.auto_prepare(model), [x])
+    converted = fxquant.convert(prepared)
+    for options in itertools.product((None, x), repeat=4):
+        assert sqnr(model(x, *options), converted(x, *options)) > 30
 
 
 class Demanding(Block):
