@@ -1,6 +1,6 @@
 """Prepare, convert and export every torchvision model and one of each listed timm family.
 
-python tools/sweep.py out/sweep.jsonl [--smallest] [--only NAME,...]    # resumes where the file ends
+python tools/sweep.py out/sweep.jsonl [--smallest] [--only NAME,...]  # resumes the file
 python tools/sweep.py out/sweep.jsonl --table docs/coverage.md
 """
 

@@ -1,5 +1,6 @@
 """Rewrites a graph's layers to hold integer weights."""
 
+import contextlib
 from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
@@ -118,7 +119,8 @@ class GraphConverter:
         for node in graph.nodes:
             needs_values = any(not (is_python(u) or _reads_metadata(u)) for u in node.users)
             if node.op == "call_module" or (node.op == "get_attr" and needs_values):
-                self.still_read.add(id(fetch(module, str(node.target))))
+                with contextlib.suppress(AttributeError):  # the forward itself may assign it first
+                    self.still_read.add(id(fetch(module, str(node.target))))
         calls = (fetch(module, str(node.target)) for node in graph.nodes if is_python(node))
         if any(isinstance(call.function, primitives.Builtin) for call in calls):
             self.still_read.update(map(id, module.modules()))  # a break may call any BatchNorm

@@ -247,7 +247,8 @@ class _Check:
                 and not tolerance.is_close(first, each)
                 for each in later
             )
-            if moves and all(got[index].equal(each[index]) for _, each in others):
+            results = (each[index] for _, each in others if index < len(each))
+            if moves and all(map(got[index].equal, results)):
                 raise ExportError(
                     f"Output {index} of {self.runtime} is the same for every input, and so differs "
                     f"from the converted model's. {_ADVICE}"

@@ -313,6 +313,8 @@ class Attributes(OuterState):
         if type(owner) is not Traced:
             self.call(self.special(owner, "__setattr__"), name, value)
         elif self.defers:
+            if owner.value_type is not ValueType.TENSOR:  # it may be any object of the model
+                self.python_writes.attributes.add(name)
             self.write_state(setattr, owner, name, value)
         else:
             self.refuse(RefusalCode.ASSIGNS_TENSOR_ATTRIBUTE, name=name)

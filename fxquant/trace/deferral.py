@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy
 import torch
-from torch import nn
+from torch import fx, nn
 
 from fxquant.ir.facts import facts
 from fxquant.ir.fingerprints import PLAIN_TYPES, is_plain
 from fxquant.ir.reads import CONTAINERS
 from fxquant.ir.reasons import RefusalCode
+from fxquant.ir.value_type import ValueType
 from fxquant.trace import primitives
 from fxquant.trace.bytecode import MUTATORS, Writes, writes_of, writes_of_callable
 from fxquant.trace.calls import Args, Calls, Kwargs
@@ -23,6 +24,7 @@ from fxquant.trace.iterators import OpenIterator
 from fxquant.trace.lessons import Restart, Site
 from fxquant.trace.natives import is_pure_library
 from fxquant.trace.operators import native_operator
+from fxquant.trace.outer_state import is_changeable, items_of
 from fxquant.trace.proxy import Intrinsic, RunTimeText, Splice, Traced
 from fxquant.trace.recorder import Untraceable
 from fxquant.trace.type_inference import builtin_type
@@ -81,6 +83,8 @@ class Deferral(Calls):
             if not self.defers or stop.refusal.code in _FINAL:
                 raise
             function, args = _as_call(operation, operands)
+            if _tells_tensors_apart(function, args):
+                raise
             if (deferred := self._without_break(function, args, keywords)) is not None:
                 return deferred
             if stop.refusal.code in _NEEDS_COUNT:
@@ -109,9 +113,18 @@ class Deferral(Calls):
         is_method = home in PLAIN_TYPES or home in CONTAINERS
         if function in _CHANGING or (is_method and name in MUTATORS) or _is_in_place(function):
             return self._call_at_run_time(function, args, kwargs, name="call")
-        if is_method or _is_pure(function) or self._is_numpy_on_sizes(function, args, kwargs):
-            return self.builtin(function, builtin_type(function, args), *args, **kwargs)
-        return None
+        is_numpy = self._is_numpy_on_sizes(function, args, kwargs)
+        if not (is_method or _is_pure(function) or is_numpy):
+            return None
+        value_type = builtin_type(function, args)
+        # The result may be an item that the forward then changes, and NumPy may write at once.
+        args = tuple(
+            self.handed_over(arg)
+            if type(arg) is numpy.ndarray or any(map(is_changeable, items_of(arg)))
+            else arg
+            for arg in args
+        )
+        return self.builtin(function, value_type, *args, **kwargs)
 
     def _is_data(self, value: Any) -> bool:
         kind = type(value)
@@ -128,9 +141,15 @@ class Deferral(Calls):
         name = getattr(function, "__name__", "")
         if not (isinstance(function, numpy.ufunc) or is_pure_library(home_of(function), name)):
             return False
-        nodes: list[Any] = []
-        torch.fx.node.map_arg(self.argument((args, kwargs)), nodes.append)
-        return self.from_values.isdisjoint(nodes) and not kwargs.get("out")
+        return not (self._holds_values((args, kwargs)) or "out" in kwargs)
+
+    def _holds_values(self, value: Any) -> bool:
+        """Whether any of it comes from a tensor's values."""
+        if type(value) is Splice:
+            value = value.items
+        if type(value) is Traced:
+            return value.node in self.from_values
+        return any(map(self._holds_values, items_of(value)))
 
     def _call_at_run_time(
         self, function: Any, args: Args, kwargs: Kwargs, name: str = ""
@@ -139,6 +158,7 @@ class Deferral(Calls):
             self.check_changeable(
                 args[0] if type(function) is not MethodType else function.__self__
             )
+        args = tuple(self.handed_over(a) if self.belongs(a) else a for a in args)
         writes = Writes()
         for each in (function, *args, *kwargs.values()):  # it may call what it is given
             if isinstance(each, nn.Module):
@@ -169,6 +189,22 @@ def _callee_name(function: Any, args: Args) -> str:
     name = name if isinstance(name, str) else type(function).__name__
     is_operator = bool(args) and (function is getattr or home_of(function) == "_operator")
     return f"{name} {type(args[0]).__name__}" if is_operator else name.strip("<>_") or "function"
+
+
+def _tells_tensors_apart(function: Any, args: Args) -> bool:
+    """A rewritten graph may have two tensors where the forward has one."""
+    if not (function is operator.is_ or function is id) or any(type(a) is not Traced for a in args):
+        return False
+    return any(
+        arg.value_type not in (ValueType.NUMBER, ValueType.SHAPE) and not _is_given(arg.node)
+        for arg in args
+    )
+
+
+def _is_given(node: fx.Node) -> bool:
+    """Whether it is an argument, or is read from the model."""
+    is_read = getattr(node.target, "function", None) in (getattr, type)
+    return is_read or node.op in ("placeholder", "get_attr") or not node.all_input_nodes
 
 
 def _is_plain_owner(owner: object) -> bool:

@@ -3,16 +3,21 @@
 import itertools
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
+from fxquant.ir.reasons import RefusalCode
 from fxquant.ir.value_type import ValueType
 from fxquant.trace.proxy import Traced
 from fxquant.trace.type_inference import item_type
+
+_MOST_KNOWN = 4096
 
 
 class Host(Protocol):
     """What an iterator needs of the machine."""
 
+    def refuse(self, code: RefusalCode, **details: object) -> NoReturn: ...
+    def handed_over(self, value: Any) -> Any: ...
     def note_advance(self, iterator: object) -> None: ...
     def builtin(
         self, function: Callable[..., Any], value_type: ValueType, /, *args: Any
@@ -123,7 +128,9 @@ class Known(OpenIterator):
         return Items(self.machine, self.at_run_time(), ValueType.UNKNOWN)
 
     def at_run_time(self) -> Traced:
-        return self.machine.builtin(iter, ValueType.SOMETHING, tuple(self.cursor))
+        if len(items := tuple(itertools.islice(self.cursor, _MOST_KNOWN))) == _MOST_KNOWN:
+            self.machine.refuse(RefusalCode.NEEDS_LENGTH)  # it may have no end
+        return self.machine.builtin(iter, ValueType.SOMETHING, self.machine.handed_over(items))
 
 
 class Zip(OpenIterator):

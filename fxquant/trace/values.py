@@ -60,6 +60,9 @@ class Values(Recorder):
         """Each use of an object's state asks this first."""
         if id(value) in self.escaped:
             self.refuse(RefusalCode.SHARES_OBJECT, path=self.escaped[id(value)][1])
+        for other, holder in self.escaped.values() if type(value) is numpy.ndarray else ():
+            if type(other) is numpy.ndarray and numpy.may_share_memory(value, other):
+                self.refuse(RefusalCode.SHARES_OBJECT, path=holder)
         return self.belongs(value)
 
     def belongs(self, value: object) -> bool:
@@ -270,10 +273,14 @@ class Values(Recorder):
 
     def release(self, value: Any) -> Any:
         """Hand a list or an object over to the graph, and so to each variable that holds it."""
-        is_changeable = type(value) in (list, dict) or _can_be_rebuilt(value, self.defers)
+        is_changeable = type(value) in (list, dict, numpy.ndarray) or _can_be_rebuilt(
+            value, self.defers
+        )
         if not is_changeable or isinstance(value, tuple) or self.is_outer(value):
             return value
-        proxy = self.at_run_time(value)
+        return self._standing_for(value, self.at_run_time(value))
+
+    def _standing_for(self, value: Any, proxy: Traced) -> Traced:
         for frame in self.frames[-1 if self.depth else 0 :]:  # an arm changes its own frame alone
             for slots in (frame.locals, frame.stack):
                 slots[:] = [proxy if each is value else each for each in slots]
@@ -378,8 +385,10 @@ class Values(Recorder):
         if kind is numpy.ndarray and not value.dtype.hasobject:
             if (index := self.outside.index_of(value)) is not None:
                 return self.looked_up(index, something)
+            self.is_outer(value)  # which refuses if the graph has a view of it
             array = self.function(primitives.Constant(value.copy()), (), something)
-            return self.builtin(numpy.copy, something, array)
+            self.escape(value, "NumPy at run time")  # an op may write to it, or share its memory
+            return self._standing_for(value, self.builtin(numpy.copy, something, array))
         if hasattr(value, "__objclass__") or isinstance(value, numpy.ufunc):
             return self.function(primitives.Constant(value), (), something)
         return None

@@ -32,6 +32,7 @@ def qparams_of(quantizer: FixedQuantizer) -> ByteQParams:
 
 
 def quantize(x: Tensor, scale: float, zero_point: int) -> Tensor:
+    x = torch.as_tensor(x)  # a loop's sum may begin as a Python number
     return _to_codes(x.detach(), 1 / scale, zero_point)
 
 
