@@ -163,7 +163,7 @@ def _fixed_axis(capture: Capture, lines: Lines) -> str | None:
             culprit = f"the code at {line}" if line else "the model"
             return (
                 f"The axis {capture.names[place]!r} cannot be free: {culprit} fixes it at {size}, "
-                "as by a loop over it, int() of it, or a layer or a constant of that size. Rewrite "
+                "as by a loop over it, or a layer or a constant of that size. Rewrite "
                 "that with tensor ops, or free only the other axes, with dynamic_axes."
             )
     return None

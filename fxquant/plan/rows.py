@@ -5,7 +5,7 @@ import math
 import networkx
 from torch import fx
 
-from fxquant.ir.facts import facts, op_of
+from fxquant.ir.facts import facts, is_metadata, op_of
 from fxquant.ir.op import PLUMBING, WEIGHTED
 from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.ir.rows import Row
@@ -39,12 +39,19 @@ def _is_shown(node: fx.Node, context: Context) -> bool:
         return node.op == "call_module" or op.kind != "call" or facts(node).fallback is not None
     if isinstance(node.target, primitives.Builtin) and node.target.function is not sum:
         return False
-    holds_tensor = facts(node).value_type in (ValueType.TENSOR, ValueType.TENSORS) or op.inplace
+    holds_tensor = facts(node).value_type in (ValueType.TENSOR, ValueType.TENSORS)
+    holds_tensor |= op.inplace and not _is_counting(node)
     holds_tensor |= facts(node).name in context.example_outputs and op.kind != "getitem"
     holds_tensor |= all(value.op == "placeholder" for value in node.all_input_nodes) and (
         op.kind in ("add", "mul", "sub", "div")
     )
     return holds_tensor and op.kind not in _BOOKKEEPING and is_float(node, context)
+
+
+def _is_counting(node: fx.Node) -> bool:
+    """Such as ``self.steps += 1``."""
+    step = node.args[-1] if node.target is primitives.inplace else None
+    return type(step) is int or (isinstance(step, fx.Node) and is_metadata(step))
 
 
 def _row(node: fx.Node, plan: Plan, context: Context) -> Row:

@@ -38,9 +38,7 @@ def python_code(graph: fx.Graph) -> Code:
 
 def _as_called(value: Any) -> Any:
     """Without our wrapper, in which a stack would end: exporters name its last line."""
-    if isinstance(value, primitives.Builtin):
-        return symbolic_form(value.function)
-    return symbolic_form(value) if value is len else value
+    return symbolic_form(value.function if isinstance(value, primitives.Builtin) else value)
 
 
 class _Star:

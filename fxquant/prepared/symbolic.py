@@ -16,6 +16,11 @@ def _integer(*args: Any, **kwargs: Any) -> Any:
     return args[0] if is_size else int(*args, **kwargs)
 
 
+def _real(*args: Any) -> Any:
+    is_size = len(args) == 1 and type(args[0]) in (torch.SymInt, torch.SymFloat)
+    return torch.sym_float(*args) if is_size else float(*args)
+
+
 def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callable[..., Any]:
     def extreme(*args: Any, **kwargs: Any) -> Any:
         types = [type(arg) for arg in args]
@@ -28,6 +33,7 @@ def _extreme(plain: Callable[..., Any], symbolic: Callable[..., Any]) -> Callabl
 _FORMS = (
     (len, _length),
     (int, _integer),
+    (float, _real),
     (max, _extreme(max, torch.sym_max)),
     (min, _extreme(min, torch.sym_min)),
 )

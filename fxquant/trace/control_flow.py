@@ -26,7 +26,7 @@ from fxquant.trace.lessons import Restart
 from fxquant.trace.merging import Exit, Merging, slot_type
 from fxquant.trace.paths import end_of_try, is_guarded, is_loop_test, post_dominator
 from fxquant.trace.proxy import Splice, Traced
-from fxquant.trace.recorder import Untraceable
+from fxquant.trace.recorder import Scope, Untraceable
 from fxquant.trace.snapshots import LAYOUT, Heap, Slot, State, is_same
 from fxquant.trace.type_inference import common_type
 
@@ -48,6 +48,19 @@ class _Loop:
     heap: Heap
     top: int
     repeats: list[Exit] = field(default_factory=list)
+
+
+@dataclass
+class _Body:
+    """Of a ``try`` or a ``with``."""
+
+    frame: Frame
+    handler: int
+    marker: fx.Node
+    scope: Scope
+    stops: int  # how many the frame has outside any inner arm
+    flag: Traced | None = None  # a list with an item once the handler no longer applies
+    left_in: list[Scope] = field(default_factory=list)
 
 
 def _refusing_errors(method: Callable[..., None]) -> Callable[..., None]:
@@ -272,18 +285,20 @@ class ControlFlow(Merging):
             s.handler for s in frame.steps if s.handler and s.handler.index == handler
         )
 
-        def has_left(index: int) -> bool:
-            return not is_guarded(frame.steps, index, handler)
+        def note_point() -> None:
+            if not self._has_left(body):
+                self._note_point(heap, entry, points)
 
         with self._block(frame) as heap:
             first, entry = self._mark(blocks.begin_try), self.exit_of(heap)
+            body = _Body(frame, handler, first, entry.scope, len(frame.stops) + 1)
             frame.protected.add(handler)
-            self.watchers.append(lambda: self._note_point(heap, entry, points))
+            self.watchers.append(note_point)
             try:
-                ends = self._runs_until(frame, lambda: None, has_left)
+                ends = self._runs_until(frame, lambda: None, functools.partial(self._ends, body))
             finally:
                 self.watchers.pop()
-                frame.protected.remove(handler)
+                frame.protected.discard(handler)
             if not points and ends:
                 return self.graph.erase_node(first)
             self._mark(blocks.end_try)
@@ -291,6 +306,8 @@ class ControlFlow(Merging):
             self.scope = entry.scope
             exits = self._ended(usual, blocks.begin_except)
             error = Traced(self, self.last_node(), entry.scope)
+            if body.flag is not None:
+                self._pass_on(error, body.flag)
             entry.marker, frame.step, nodes = first, step, set(self.graph.nodes)
             raising = [replace(at, marker=node.next) for node, at in points if node in nodes]
             self.merge(heap, [entry, *raising])
@@ -299,6 +316,42 @@ class ControlFlow(Merging):
             frame.next = handler
             exits += self._ended(self._arm(heap, lambda: None, join), blocks.end)
         self._go_on(heap, exits, step, join)
+
+    def _ends(self, body: _Body, index: int) -> bool:
+        """An inner arm that leaves the body, as by ``return``, goes on there and sets its flag."""
+        frame, has_left = body.frame, self._has_left(body)
+        is_outside = has_left or not is_guarded(frame.steps, index, body.handler)
+        if len(frame.stops) == body.stops or any(stop(index) for stop in frame.stops[body.stops :]):
+            return is_outside and len(frame.stops) == body.stops
+        if is_outside and not has_left:
+            with self._unwatched():
+                if body.flag is None:
+                    with self.graph.inserting_before(body.marker):
+                        made = self.builtin(list, ValueType.SOMETHING, ())
+                    body.flag = Traced(self, made.node, body.scope)
+                self.builtin(list.append, ValueType.SOMETHING, body.flag, True)
+            body.left_in.append(self.scope)
+        (frame.protected.discard if is_outside else frame.protected.add)(body.handler)
+        return False
+
+    def _has_left(self, body: _Body) -> bool:
+        return any(map(self.is_visible, body.left_in))
+
+    def _pass_on(self, error: Traced, flag: Traced) -> None:
+        with self._unwatched():
+            self._mark(blocks.begin_if, flag)
+            self.function(primitives.throw, (error,), ValueType.SOMETHING)
+            self._mark(blocks.begin_else)
+            self._mark(blocks.end)
+
+    @contextlib.contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        """For nodes that are none of the forward's ops, and so of no concern to its handlers."""
+        self.is_watching = False
+        try:
+            yield
+        finally:
+            self.is_watching = True
 
     def _note_point(self, heap: Heap, entry: Exit, points: list[tuple[fx.Node, Exit]]) -> None:
         """Note the state that a handler would find if the next op raised."""

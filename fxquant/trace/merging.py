@@ -71,7 +71,8 @@ class Merging(Deferral):
         if value is LOST:
             self.refuse(RefusalCode.ARMS_DIFFER)
         if id(value) not in made:
-            made[id(value)] = value, None if value is NULL else self.at_run_time(value)
+            held = self.handed_over(value) if self.belongs(value) else value
+            made[id(value)] = value, None if value is NULL else self.at_run_time(held)
         _, value = made[id(value)]
         return self.function(blocks.carry, (value, *head), type_of_value(value))
 

@@ -143,7 +143,7 @@ class Operators(Attributes):
         if type(value) is Traced:
             if value.node.op == "placeholder" and value.node.target in self.flags:
                 return self.ask(value, "is true")
-            if (answer := surviving()) is None:
+            if (answer := surviving()) is None or (self.defers and self.is_in_try()):
                 return value
             self.require(value, answer)
             return answer

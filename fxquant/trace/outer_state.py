@@ -78,7 +78,7 @@ class OuterState(Values):
 
     def read_state(self, getter: Callable[..., Any], owner: Any, *key: Any) -> Traced:
         self.outside.python_has_run = True  # the graph may change a list that has another name too
-        self._note_changing(_present_value(owner, *key))
+        self._note_changing(_present_value(owner, key[0]))
         return self.builtin(getter, ValueType.UNKNOWN, self.by_reference(owner), *key)
 
     def write_state(self, setter: Callable[..., Any], owner: Any, key: Any, value: Any) -> None:

@@ -55,6 +55,7 @@ class Recorder:
         self.lessons, self._may_defer = lessons or Lessons(), lessons is not None
         self.scope: Scope = ()
         self.depth = 0  # of the blocks that are open
+        self.is_watching = True
         self.watchers: list[Callable[[], None]] = []  # called before each op that can raise
         self.from_values: set[fx.Node] = set()  # as opposed to sizes, types and flags
         self._advanced: dict[int, tuple[object, Scope]] = {}  # the iterators that arms have used
@@ -136,10 +137,12 @@ class Recorder:
     ) -> Traced:
         return self.function(primitives.Builtin(function), args, value_type, kwargs)
 
-    def require(self, condition: Traced | bool, expected: bool) -> None:
-        # It raises another exception than the forward would.
+    def is_in_try(self) -> bool:
         catchers = (f.steps[i + 1] for f in self.frames for i in f.step.catchers)
-        if any(step.name != "WITH_EXCEPT_START" for step in catchers):
+        return any(step.name != "WITH_EXCEPT_START" for step in catchers)
+
+    def require(self, condition: Traced | bool, expected: bool) -> None:
+        if self.is_in_try():  # it raises another exception than the forward would
             self.refuse(RefusalCode.CATCHES)
         arguments = condition, expected, self.source() or "a stock layer"
         self.function(primitives.require, arguments, ValueType.SOMETHING)
@@ -152,7 +155,8 @@ class Recorder:
         kwargs: dict[str, Any],
         value_type: ValueType,
     ) -> Traced:
-        if not (op == "get_attr" or isinstance(target, _CONSTANTS) or target in _NEVER_RAISE):
+        is_safe = op == "get_attr" or isinstance(target, _CONSTANTS) or target in _NEVER_RAISE
+        if self.is_watching and not is_safe:
             self._before_op()
         node = self.graph.create_node(op, target, self.argument(args), self.argument(kwargs))
         if _writes_to_constant(node):

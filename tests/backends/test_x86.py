@@ -38,3 +38,15 @@ def test_a_sum_that_broadcasts_lowers(is_small):
     model = Net(body, a=nn.Conv2d(3, 4, 1), b=nn.Conv2d(3, 4, 1), c=nn.Conv2d(4, 4, 1))
     converted = fxquant.convert(calibrated(model, x := images(), target="x86"))
     assert sqnr(converted(x), fxquant.lower(converted, x)(x)) > 30
+
+
+def test_a_sum_that_begins_as_a_number_and_outputs_that_vary_in_count_lower():
+    def body(m, x):
+        total = 0.0
+        for row in x:
+            total = total * 0.5 + m.a(row[None])
+        return [m.b(total), *(m.b(total * i) for i in range(int(x[0, 0, 0, 0] > 0)))]
+
+    model = Net(body, a=nn.Conv2d(3, 4, 1), b=nn.Conv2d(4, 4, 1))
+    converted = fxquant.convert(calibrated(model, (x := images(),), (-x,), target="x86"))
+    assert sqnr(converted(x)[0], fxquant.lower(converted, x)(x)[0]) > 30

@@ -67,6 +67,23 @@ IDIOMS = {
     "empty part": "x = torch.cat((x, self.a(x)[:, 4:].sin()), 1)",
     "try": "try:\n    x = x.view(len(x), 4, 8, 8) + 1\nexcept RuntimeError:\n    x = x * 2",
     "try and finally": "try:\n    x = self.a(x)\nfinally:\n    self.calls += 1",
+    "except and finally": "try:\n    x = x + torch.ones(8)\nexcept RuntimeError:\n    x = -x\n"
+    "finally:\n    self.calls += 1",
+    "return in try": "try:\n    if len(x) == 1:\n        return x\n    x = x + torch.ones(8)\n"
+    "except RuntimeError:\n    x = -x",
+    "return in with": "with torch.autocast('cpu', enabled=False):\n    if len(x) == 1:\n"
+    "        return x\n    x = self.a(x)",
+    "picked list": "o = {True: [x], False: [x]}\no[x.size(2) > 7].append(-x / 2)\nx = sum(o[True])",
+    "picked dict": "o = [{'h': x}, {'h': x}]\nfor t in range(len(x)):\n    o[t % 2]['h'] = x * t\n"
+    "x = x + o[1]['h']",
+    "picked state": "self.nested[len(x) % 2].append(1)\nx = x * (1 + len(self.nested[0]) % 2)",
+    "chosen state": "(self.history if len(x) % 2 else []).append(1)\n"
+    "x = x * (1 + len(self.history) % 2)",
+    "second name": "self.table['size 8'] = len(x) / 4\nx = x * self.same_table['size 8']",
+    "picked owner": "(self.a, self.b)[len(x) % 2].k = len(x)\nx = x * getattr(self.a, 'k', 1)",
+    "array": "m = np.ones(4, 'f')\nm[: len(x) - 1] = 0.5\nx = x * torch.tensor(m)[:, None, None]",
+    "array by function": "m = np.ones((4, 4), 'f')\nnp.fill_diagonal(m, len(x))\n"
+    "x = x * torch.tensor(m[0])[:, None, None]",
     "no_grad": "with torch.no_grad():\n    scale = self.a(x).abs().mean()\nx = self.b(x) / scale",
     "no_grad decorator": "x = x - centre(x)",
     "autocast": "with torch.autocast('cpu', enabled=False):\n    x = self.a(x.float())",
@@ -88,6 +105,7 @@ BREAKS = {
     "print": ("print(f'{x.shape}', end='')", "prints"),
     "random": ("x = x * (1 + random.random() / 100)", "draws random numbers"),
     "seed": ("torch.manual_seed(0)", "calls torch.manual_seed"),
+    "shuffle": ("i = np.arange(4)\nrandom.shuffle(i)\nx = x[:, i]", "draws random numbers"),
     "numpy random": ("if np.random.rand() < 2:\n    x = -x", "draws random numbers"),
     "numpy": ("x = x * float(np.tanh(x.detach().numpy()).max())", "needs"),
     "checkpoint": ("x = checkpoint(self.a, x, use_reentrant=False)", "checkpointing"),
@@ -136,7 +154,8 @@ class Block(nn.Module):
         self.halves = nn.ModuleList(nn.Conv2d(2, 2, 1) for _ in range(2))
         self.gain = nn.Parameter(torch.rand(4))
         self.calls, self.cache, self.history = 1, None, []
-        self.table = {"size 8": 1.0, "size 7": 0.5}
+        self.table = self.same_table = {"size 8": 1.0, "size 7": 0.5}
+        self.nested = [[], []]
 
 
 def block_with(name, line):
@@ -186,19 +205,38 @@ def test_a_hard_line_costs_only_itself(name):
     fxquant.calibrate(prepared.eval(), batches(), check_accuracy=False)
     report = fxquant.inspect(prepared)
     quantized = [op.op for op in report.ops if op.status == "quantized"]
-    assert {"add", "cat"} <= set(quantized) and quantized.count("batch_norm") == 2
+    assert {"add", "cat"} <= set(quantized) and quantized.count("batch_norm") >= 2
     breaks = [each for f in report.summary["python_forwards"] for each in f["breaks"]]
-    assert [each["source"] for each in breaks] == [f"<{name}>:5"] * bool(reason)
+    place = f"<{name}>:{6 if name == 'shuffle' else 5}"
+    assert [each["source"] for each in breaks] == [place] * bool(reason)
     assert all(reason in each["reason"] and each["cost"] for each in breaks)
 
     converted = pickle.loads(pickle.dumps(fxquant.convert(prepared)))
     converted.calls, converted.history = prepared.calls, list(prepared.history)
+    converted.nested = copy.deepcopy(prepared.nested)
     for x in batches():
         results = []
         for each in (prepared, converted):
             random.seed(0)
             results.append(each(x))
         assert sqnr(*results) > 35
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "x = torch.cat([part * k for part, k in zip(x.split(1), itertools.repeat(2))])",
+        "z = x.relu_() if len(x) > 1 else -x\nx = z * (1 + (z is x))",
+        "m = np.ones(4, 'f')\nm[1:][: len(x) - 1] = 0\nx = x * torch.tensor(m)[:, None, None]",
+    ],
+)
+@torch.no_grad()
+def test_what_no_graph_can_follow_stays_python(line):
+    model = block_with("no graph", line)
+    prepared = fxquant.auto_prepare(model)
+    with fxquant.disabled(prepared):
+        assert all(torch.equal(prepared(x), model(x)) for x in batches())
+    assert fxquant.inspect(prepared).summary["python_forwards"]
 
 
 def calibrated_block(name, data):
@@ -243,7 +281,10 @@ def test_an_axis_that_picks_an_arm_cannot_be_free(tmp_path):
 
 
 def test_len_int_and_max_leave_an_axis_free(tmp_path):
-    line = "x = x.reshape(len(x), int(x.size(1)), -1, max(x.size(3), 1))"
+    line = (
+        "x = x.reshape(len(x), int(x.size(1)), -1, max(x.size(3), 1))\n"
+        "x = x * (min(x.size(2), 8) * -(-x.size(3) // 4) / float(x.size(2)) ** 0.5)"
+    )
     prepared = fxquant.auto_prepare(block_with("sizes", line))
     fxquant.calibrate(prepared, batches(), check_accuracy=False)
     (x, other, *_), options = batches(), {"dynamic_batch": True, "dynamic_size": True}

@@ -1,5 +1,6 @@
 """Our two graph ops in ONNX's terms."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,13 @@ def _dequantize(codes: Value, scale: Value, zero_point: Value | None = None) -> 
     return op.DequantizeLinear(codes, scale, zero_point, axis=0)
 
 
+def _floor_divide(size: Value, divisor: Value) -> Value:
+    """The exporter's own rounds towards zero, which is wrong for ``-(-size // 4)``."""
+    return op.Div(op.Sub(size, op.Mod(size, divisor)), divisor)
+
+
 TABLE: dict[Any, Callable[..., Any]] = {
+    operator.floordiv: _floor_divide,
     torch.ops.fxquant.requantize.default: _requantize,
     torch.ops.fxquant.dequantize.default: _dequantize,
 }
