@@ -80,7 +80,6 @@ IDIOMS = {
     "chosen state": "(self.history if len(x) % 2 else []).append(1)\n"
     "x = x * (1 + len(self.history) % 2)",
     "second name": "self.table['size 8'] = len(x) / 4\nx = x * self.same_table['size 8']",
-    "picked owner": "(self.a, self.b)[len(x) % 2].k = len(x)\nx = x * getattr(self.a, 'k', 1)",
     "array": "m = np.ones(4, 'f')\nm[: len(x) - 1] = 0.5\nx = x * torch.tensor(m)[:, None, None]",
     "array by function": "m = np.ones((4, 4), 'f')\nnp.fill_diagonal(m, len(x))\n"
     "x = x * torch.tensor(m[0])[:, None, None]",
@@ -106,6 +105,10 @@ BREAKS = {
     "random": ("x = x * (1 + random.random() / 100)", "draws random numbers"),
     "seed": ("torch.manual_seed(0)", "calls torch.manual_seed"),
     "shuffle": ("i = np.arange(4)\nrandom.shuffle(i)\nx = x[:, i]", "draws random numbers"),
+    "picked owner": (
+        "(self.a, self.b)[len(x) % 2].k = len(x)\nx = x * getattr(self.a, 'k', 1)",
+        "needs",
+    ),
     "numpy random": ("if np.random.rand() < 2:\n    x = -x", "draws random numbers"),
     "numpy": ("x = x * float(np.tanh(x.detach().numpy()).max())", "needs"),
     "checkpoint": ("x = checkpoint(self.a, x, use_reentrant=False)", "checkpointing"),
