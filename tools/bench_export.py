@@ -1,6 +1,7 @@
 """Exporting YOLO11n with this code, over the same with a release: bench_export.py [COMMIT]
 
 Each export has a new process, so it pays for its imports as a user's does. The check is included.
+Rounding ruins the outputs of this random network, so the search for the layers to blame is too.
 """
 
 import argparse

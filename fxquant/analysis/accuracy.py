@@ -43,6 +43,7 @@ def warn_if_ruined(converted: nn.Module, example: Arguments, is_stateless: bool 
 
     The float weights are gone, so the reference has the integer weights and float activations.
     ``calibrate`` has judged the weights. A false passthrough rule raises ``PatternError``.
+    ``is_stateless`` is for a model that is known to repeat itself, and spares copies and a run.
     """
     root = parts_of(converted, "export").root
     check_passthrough_rules(root, [example.feed])
@@ -55,7 +56,8 @@ def warn_if_ruined(converted: nn.Module, example: Arguments, is_stateless: bool 
             where = "the example"
             if trials.guesses_weights:
                 where += ", going by the size of the weights' steps"
-            _warn_of_ruin(where, fidelity, census, _repeatable(trials, fidelity), leniency)
+            quick = (trials, fidelity) if is_stateless else _repeatable(trials, fidelity)
+            _warn_of_ruin(where, fidelity, census, quick, leniency)
 
 
 def _leniency(census: Census) -> float:

@@ -67,11 +67,12 @@ def _rows(x: Tensor) -> Tensor:
 
 def _fidelity(exact: Tensor, rounded: Tensor) -> Fidelity:
     """Medians over the samples, so that one huge sample cannot speak for all."""
-    # As logits are, by minus infinity or the like.
-    is_masked = ~exact.isfinite() | ((exact.abs() >= 1e9) & exact.isclose(rounded, rtol=1e-6))
-    exact, rounded = exact.masked_fill(is_masked, 0), rounded.masked_fill(is_masked, 0)
-    if (largest := exact.abs().max()) >= 1e9:  # the squares would overflow
-        exact, rounded = exact / largest, rounded / largest
+    if not exact.abs().max() < 1e9:
+        # As logits are, by minus infinity or the like.
+        is_masked = ~exact.isfinite() | ((exact.abs() >= 1e9) & exact.isclose(rounded, rtol=1e-6))
+        exact, rounded = exact.masked_fill(is_masked, 0), rounded.masked_fill(is_masked, 0)
+        if (largest := exact.abs().max()) >= 1e9:  # the squares would overflow
+            exact, rounded = exact / largest, rounded / largest
     whole = _of_all(exact, rounded)
     columns = (_of_all(exact[:, [i]], rounded[:, [i]]) for i in _small_columns(exact))
     lost = [column for column in columns if column.decibels < _LOST_DB]
