@@ -34,8 +34,8 @@ SENTENCES = (
 )
 
 
-def quantized(model: nn.Module, batches: list[Any]) -> Any:
-    prepared = fxquant.auto_prepare(model.eval())
+def quantized(model: nn.Module, batches: list[Any], config: fxquant.Config | None = None) -> Any:
+    prepared = fxquant.auto_prepare(model.eval(), config=config)
     fxquant.calibrate(prepared, batches)
     return fxquant.convert(prepared)
 
@@ -87,7 +87,9 @@ def whisper(folder: Path, _: Path) -> None:
     features = sounds.input_features
     ids = processor.tokenizer(list(SENTENCES), padding=True, return_tensors="pt").input_ids
     batches = [{"input_features": features[[i]], "decoder_input_ids": ids[[i]]} for i in range(3)]
-    converted = quantized(model, batches)
+    # These layers' inputs have outliers that one 8-bit range cannot hold.
+    config = fxquant.Config(overrides={"*.fc2": {"activation_bits": None}})
+    converted = quantized(model, batches, config)
 
     paths = [folder / f"whisper_{part}.onnx" for part in ("encoder", "first", "later")]
     encoder = converted.get_encoder()
