@@ -130,7 +130,10 @@ def detr(folder: Path, photos: Path) -> None:
     def batch(start: int, count: int, *size: int) -> dict[str, Tensor]:
         return {"pixel_values": F.interpolate(images[start : start + count], size, mode="bilinear")}
 
-    converted = quantized(model, [batch(start, 2, 320, 320) for start in range(0, 16, 2)])
+    batches = [batch(start, 2, 320, 320) for start in range(0, 16, 2)]
+    # Transformers drops a mask that hides nothing, and a file keeps it. So one batch has padding.
+    batches[0]["pixel_mask"] = F.pad(torch.ones(2, 320, 256), (0, 64)).long()
+    converted = quantized(model, batches)
     fxquant.export(converted, path := folder / "detr.onnx", batch(0, 1, 256, 320), **FREE)
     for count, height, width in ((3, 384, 288), (1, 300, 455)):
         x = batch(16, count, height, width)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fxquant.deployment import sizes, tolerance
+from fxquant.deployment import notes, sizes, tolerance
 from fxquant.deployment.call import Call, Capture, Condition, Result
 from fxquant.deployment.expectation import Expectation
 from fxquant.deployment.protocol import Runner
@@ -42,6 +42,7 @@ def on_tensors(run: Runner) -> Deployed:
 
 def check_agreement(expected: Expectation, deployed: Deployed, runtime: str) -> list[str]:
     """Raise ``ExportError`` unless the two agree. Return a sentence for each thing not compared."""
+    notes.warn_of_lost_quantizers(runtime, expected.lost_quantizers())  # it may explain a fault
     check = _Check(expected, deployed, runtime)
     with torch.no_grad():
         check.same_size()

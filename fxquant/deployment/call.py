@@ -26,6 +26,7 @@ class Capture(NamedTuple):
     names: dict[tuple[int, int], str]
     symbols: dict[tuple[int, int], Any]
     conditions: list[Condition]
+    quantizers: frozenset[str] = frozenset()  # those that it has called
 
 
 class Result(NamedTuple):

@@ -67,6 +67,7 @@ class _Seen:
     def __init__(self) -> None:
         self.lines = Lines(entry=__file__)
         self.shapes: Sequence[Sequence[Any]] = ()
+        self.quantizers: set[str] = set()
         self.refusal: ExportError | None = None
 
 
@@ -96,7 +97,7 @@ def capture(
 ) -> "torch.export.ExportedProgram":
     """An ``ExportedProgram``. ``model`` must be a copy: a forward may cache what it is given."""
     call, seen = Call.like(example), _Seen()
-    _make_capturable(model, call)
+    _make_capturable(model, call, seen)
     shapes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in axes]
     try:
         with ONE_AT_A_TIME, quiet(), torch.no_grad(), torch_private.sizes_of_one_stay_dynamic():
@@ -112,29 +113,30 @@ def capture(
     if seen.refusal is not None:
         raise seen.refusal
     torch_private.drop_input_checks(program)
-    call.captures.append(_free_axes(axes, seen))
+    call.captures.append(_free_axes(axes, seen)._replace(quantizers=frozenset(seen.quantizers)))
     return program
 
 
 def follow(model: nn.Module, call: Call, follower: Follower[Graph]) -> Graph | None:
     """As ``capture``, at fixed sizes, with ``follower`` in place of ``torch.export``."""
-    _make_capturable(model, call)
-    flat = Flat(model, call, seen := _Seen())
+    _make_capturable(model, call, seen := _Seen())
+    flat = Flat(model, call, seen)
     with ONE_AT_A_TIME, quiet():
         graph = follower(flat.forward, flat_inputs(call))
     if graph is None or seen.refusal is not None:
         return None
-    call.captures.append(Capture({}, {}, []))
+    call.captures.append(Capture({}, {}, [], frozenset(seen.quantizers)))
     return graph
 
 
-def _make_capturable(model: nn.Module, example: Call) -> None:
+def _make_capturable(model: nn.Module, example: Call, seen: _Seen) -> None:
     refuse_hidden_inputs(example)
     store = parts_of(model, "export").store
     for layer in store.all_of(IntegerLayer):
         layer.is_captured = True
     for quantizer in store.all_of(FixedQuantizer):
         quantizer.constants = quantizer.scale_and_zero_point()
+        quantizer.register_forward_hook(lambda own, *_: seen.quantizers.add(own.name))
         for name in ("scale", "zero_point"):  # each buffer costs an input, even if it is unused
             vars(quantizer)[name] = torch_private.buffer_table(quantizer).pop(name)
 

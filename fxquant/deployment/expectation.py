@@ -40,6 +40,7 @@ class Expectation:
         except Exception as error:  # noqa: BLE001 - it is raised, with one more class
             raise rejection(error) from None
         self.values = self.simulation.control.values  # how many a run rounds
+        self.quantizers = list(self.simulation.control.called)  # that the example reaches
         self.is_large = self.values + self.simulation.weights > _LARGE
         self.results: list[tuple[Call, Result]] = [(example, self.first)]
         self.state = State()
@@ -121,6 +122,11 @@ class Expectation:
             for index, leaf in enumerate(leaves_in(result.value, opens))
             if not isinstance(leaf, Tensor | nn.Module | Hollow)
         }
+
+    def lost_quantizers(self) -> list[str]:
+        """Code may take another path when it is captured, for which the model has no graph."""
+        last = self.example.captures[-1:]
+        return [name for each in last for name in self.quantizers if name not in each.quantizers]
 
     def left_out(self) -> list[str]:
         """The classes of the data that the model returns and a file does not."""

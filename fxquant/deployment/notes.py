@@ -55,3 +55,15 @@ def warn_of_compiling_each_length(reason: str) -> None:
             f"slow. {reason}"
         )
     )
+
+
+def warn_of_lost_quantizers(runtime: str, names: list[str]) -> None:
+    if names:
+        warn(
+            ExportWarning(
+                f"{runtime} lacks {len(names)} of the model's quantizers (first: {names[0]}), so "
+                "those layers compute in float. The model's code takes another path when it is "
+                "exported, as Transformers does by keeping a mask that hides nothing. Calibrate "
+                "on inputs that take that path too, such as a padded batch, and convert again."
+            )
+        )

@@ -33,6 +33,9 @@ class _Control:
     values = 0  # that the last run has rounded
     has_met_nan = False
 
+    def __init__(self) -> None:
+        self.called: dict[str, None] = {}  # the quantizers, in the order of their first calls
+
 
 class _Quantizer(FixedQuantizer):
     control: _Control
@@ -55,6 +58,7 @@ class _Quantizer(FixedQuantizer):
         if self.control.rounding is not None:
             return self.control.rounding(self, x, usual)
         y = usual(x)
+        self.control.called[self.name] = None
         self.control.values += y.numel()
         self.control.has_met_nan |= bool(y.sum(dtype=torch.float32).isnan())
         return y

@@ -359,6 +359,18 @@ def test_a_batch_norm_that_always_trains_uses_the_batchs_statistics(file):
     assert sqnr(model(x := FRAMES / 3), run(file, {"x": x})["output"]) > 30
 
 
+def test_quantizers_that_the_capture_goes_past_are_named(file):
+    def forward(m, x):
+        if torch.compiler.is_exporting():
+            return F.linear(x, m.layer.weight + 0, m.layer.bias)
+        return m.layer(x)
+
+    config = fxquant.Config(keep_python=[Net])
+    model = converted(Net(forward, layer=nn.Linear(12, 4)), config=config)
+    with pytest.warns(UserWarning, match=r"lacks 1 of the model's quantizers \(first: layer"):
+        fxquant.export(model, file, FRAMES, dynamic_batch=True)
+
+
 def test_nothing_that_is_passed_in_changes(file):
     class Meddling(nn.Linear):
         def forward(self, x, seen):
