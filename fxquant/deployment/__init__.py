@@ -51,9 +51,9 @@ def export(
         path: Its suffix picks the format.
         example_inputs: A tensor, a tuple of arguments or a dict of keyword arguments.
         dynamic_batch: Free each input's first axis.
-        dynamic_size: Free the axes after an image's channels, and the length of token ids.
+        dynamic_size: Free the axes after an image's channels, and the lengths of tokens and caches.
         test_vectors: Add each op's result on the example to the integer format.
-        metadata: Texts to store by name: ONNX's ``metadata_props``, or OpenVINO's ``rt_info``.
+        metadata: Texts to store by name, such as ONNX's ``metadata_props``.
         dynamic_axes: By an input's name, the axes to free, as in ``{"x": {1: "time"}}``.
         input_names: In place of the parameters' names.
         output_names: In place of ``output``, or ``output_0`` and so on. With "auto", the keys and
@@ -126,7 +126,8 @@ def export(
 def lower(converted: nn.Module, example_inputs: Any, *, method: str = "forward") -> nn.Module:
     """Return a module that is called like the model, and runs on the target's runtime.
 
-    It has its own copy of the model's state, and any thread may call it.
+    It has its own copy of the model's state, and any thread may call it. That of a Hugging Face
+    model can ``generate``.
 
     Args:
         converted: What ``convert`` returned, or any module inside it.
