@@ -1,5 +1,6 @@
 """Replaces library functions that no graph can hold, in the thread that captures a model."""
 
+import builtins
 import contextlib
 import threading
 import types
@@ -10,10 +11,12 @@ from torch import nn
 
 from fxquant.ir.guards import Guards
 from fxquant.prepared.parts import parts_of
+from fxquant.trace.primitives import Builtin
 from fxquant.util.interrupts import undone_by
 
 Function = Callable[..., Any]
 Table = Mapping[Any, Function]
+_EXTREMES = (min, max)
 
 
 class _Thread(threading.local):
@@ -40,11 +43,18 @@ def when_captured(table: Table) -> Iterator[None]:
 def taken(model: nn.Module) -> Iterator[None]:
     """Changes ``model``, which must be a copy."""
     with contextlib.ExitStack() as stack:
-        if _thread.table:
-            _settle_guards(model)
-        for function, detour in _thread.table.items():
+        _settle_guards(model)
+        table: Table = {Builtin.__call__: _call_builtin, **_thread.table}
+        for function, detour in table.items():
             stack.enter_context(_detoured(function, detour))
         yield
+
+
+def _call_builtin(target: Builtin, /, *args: Any, **kwargs: Any) -> Any:
+    """A graph holds Python's own ``min`` and ``max``. Torch's stand-ins leave a size free."""
+    is_replaced = target.function in _EXTREMES
+    function = getattr(builtins, target.__name__) if is_replaced else target.function
+    return function(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -67,7 +77,7 @@ def _detoured(function: types.FunctionType, detour: Function) -> Iterator[None]:
 
 
 def _settle_guards(model: nn.Module) -> None:
-    """Keeps the graphs that fit now, or they would take a detour for an edit of the model."""
+    """Keeps the graphs that fit now, or they would take the capture for an edit of the model."""
     for region in parts_of(model, "export").regions.values():
         region.variants = [variant for variant in region.variants if variant.guards.fit_model()]
         for variant in region.variants:

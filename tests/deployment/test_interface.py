@@ -401,6 +401,17 @@ class Tagger(nn.Module):
         return padded, states.data, last[0]
 
 
+def test_the_min_of_a_size_that_the_data_decides_stays_free(file):
+    def forward(m, x):
+        kept = m.layer(x).flatten()[x[..., :4].flatten() > 1]
+        return kept.topk(min(5, kept.size(0)))[0]
+
+    fxquant.export(model := linear(forward), file, FRAMES)
+    x = FRAMES.clamp(max=1).index_put((torch.tensor(0),) * 3, torch.tensor(2.0))
+    assert sqnr(model(x), run(file, {"x": x})["output"]) > 25
+
+
+@pytest.mark.filterwarnings("error:.*lacks . of the model's quantizers")
 @pytest.mark.parametrize("layer", [nn.LSTM(8, 4, 2, bidirectional=True), nn.GRU(8, 4)], ids=str)
 def test_packed_sequences_take_any_batch_and_lengths(layer, file):
     model = converted(Tagger(layer), example := (FRAMES, torch.tensor([4, 7])))
