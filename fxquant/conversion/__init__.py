@@ -57,7 +57,8 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
         if baking.bake_computed_weights(model):  # the graphs still compute those weights
             for region in built:
                 region.variants = []
-        unreached = readiness.keep_calibrated_graphs(parts.regions, built, parts.store)
+        kinds = parts.interception.integer_kinds
+        unreached = readiness.keep_calibrated_graphs(parts.regions, built, parts.store, kinds)
         converter = GraphConverter(parts.store, compiler_of(parts).context.rules)
         for region in parts.regions.values():
             for variant in region.variants:

@@ -11,11 +11,11 @@ from fxquant.prepared.usage import Run, Usage
 
 
 def keep_calibrated_graphs(
-    regions: Mapping[str, Region], built: Collection[Region], store: Store
+    regions: Mapping[str, Region], built: Collection[Region], store: Store, kinds: Collection[str]
 ) -> list[str]:
     """Leave only the eval graphs that are ready. Returns the parts that no data has reached.
 
-    ``built`` are the regions that have had graphs.
+    ``built`` are the regions that have had graphs, and ``kinds`` the layers with integer kernels.
     """
     unreached, missing, needed, usage = [], dict[str, None](), set[str](), store.usage
     in_branches: list[str] = []
@@ -42,7 +42,8 @@ def keep_calibrated_graphs(
     observers = [q for q in store.all_of(Quantizer) if not q.format.fixed_range]
     # Python code may only compute with its weights, and so pass no quantizer of activations.
     weights = [weight.index for weight in regions[""].weights]
-    has_layers, has_read = any(map(usage.layout, weights)), any(map(usage.is_read, weights))
+    has_layers = any(layout and layout.kind in kinds for layout in map(usage.layout, weights))
+    has_read = any(map(usage.is_read, weights))
     is_settled = usage.has_run(regions[""].index) and not has_layers and (has_read or not needed)
     if observers and not is_settled and all(quantizer.name in unseen for quantizer in observers):
         needed = needed or {quantizer.name for quantizer in observers}

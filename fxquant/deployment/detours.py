@@ -1,6 +1,5 @@
 """Replaces library functions that no graph can hold, in the thread that captures a model."""
 
-import builtins
 import contextlib
 import threading
 import types
@@ -11,12 +10,10 @@ from torch import nn
 
 from fxquant.ir.guards import Guards
 from fxquant.prepared.parts import parts_of
-from fxquant.trace.primitives import Builtin
 from fxquant.util.interrupts import undone_by
 
 Function = Callable[..., Any]
 Table = Mapping[Any, Function]
-_EXTREMES = (min, max)
 
 
 class _Thread(threading.local):
@@ -44,17 +41,9 @@ def taken(model: nn.Module) -> Iterator[None]:
     """Changes ``model``, which must be a copy."""
     with contextlib.ExitStack() as stack:
         _settle_guards(model)
-        table: Table = {Builtin.__call__: _call_builtin, **_thread.table}
-        for function, detour in table.items():
+        for function, detour in _thread.table.items():
             stack.enter_context(_detoured(function, detour))
         yield
-
-
-def _call_builtin(target: Builtin, /, *args: Any, **kwargs: Any) -> Any:
-    """A graph holds Python's own ``min`` and ``max``. Torch's stand-ins leave a size free."""
-    is_replaced = target.function in _EXTREMES
-    function = getattr(builtins, target.__name__) if is_replaced else target.function
-    return function(*args, **kwargs)
 
 
 @contextlib.contextmanager

@@ -47,13 +47,15 @@ class restoring:
     ends without an interrupt, it has nothing to do.
     """
 
+    depth = -1  # until it is entered outside torch's compiler, which may give up halfway
+
     def __enter__(self) -> None:
         if not torch.compiler.is_dynamo_compiling():
             self.depth, self.handled = len(_thread.log), sys.exception()
             self.has_grad, self.modes = torch.is_grad_enabled(), torch_private.function_modes()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        if error is None or torch.compiler.is_dynamo_compiling():
+        if error is None or self.depth < 0 or torch.compiler.is_dynamo_compiling():
             return
         errors = []  # a block that was cut short may make the next one fail
         while error is not None and error is not self.handled:

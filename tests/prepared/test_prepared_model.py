@@ -19,6 +19,7 @@ from support.checks import (
     quietly,
     rows,
     sqnr,
+    stay_python,
     step,
 )
 from torch import nn
@@ -283,6 +284,15 @@ def test_a_layer_that_saw_only_empty_batches_counts_as_unreached():
 
     with pytest.warns(fxquant.FallbackWarning, match="first: b"):
         fxquant.convert(calibrated(Net(body, a=nn.Conv2d(3, 4, 1), b=nn.Conv2d(4, 4, 1)), images()))
+
+
+def test_python_that_uses_only_a_layer_without_a_kernel_converts():
+    def body(m, x):
+        stay_python()
+        return torch.conv_transpose3d(x, m.layer.weight)
+
+    model, x = Net(body, layer=nn.ConvTranspose3d(2, 2, 2)), torch.randn(2, 2, 3, 3, 3)
+    assert 25 < sqnr(model(x), fxquant.convert(calibrated(model, (x,)))(x)) < 90
 
 
 def test_a_deep_model_needs_no_recursion():

@@ -372,3 +372,32 @@ def test_context_decorators_are_told_from_others():
     decorators = torch.no_grad(), torch.autocast("cpu"), torch.compiler.disable
     found = [private.is_context_decorator(decorator(wrapped)) for decorator in decorators]
     assert found == [True, True, False]
+
+
+def test_the_ops_that_a_capture_meets():
+    seen = []
+
+    class Noting(private.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return func(*args, **(kwargs or {}))
+
+    x = torch.ones(2, 2)
+    with Noting():
+        x.softmax(0).double()
+        with private.below_autograd():
+            F.linear(x, x)
+    assert seen == [private.SOFTMAX, private.TO_COPY, torch.ops.aten.linear.default]
+    assert private.schema_of(private.TO_COPY).name == "aten::_to_copy"
+    assert private.schema_of(torch.add) is None
+    with pytest.raises(RuntimeError, match="dtype"):
+        private.ASSERT_METADATA(x, dtype=torch.int8)
+    with pytest.raises(RuntimeError):
+        private.assume(True, False)
+
+
+def test_packing_and_padding_undo_each_other():
+    x, lengths = torch.tensor([[1.0, 2.0], [3.0, 0.0]]), torch.tensor([2, 1])
+    data, batches = private.PACK_SEQUENCE(x, lengths, False)
+    padded, found = private.PAD_SEQUENCE(data, batches, False, 0.0, 2)
+    assert data.tolist() == [1, 2, 3] and padded.equal(x) and found.equal(lengths)
