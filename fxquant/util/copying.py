@@ -93,8 +93,10 @@ class _Copier:
             self.temporaries.append(value.detached())
             return self.copy(self.temporaries[-1])
         if kind in (dict, OrderedDict, defaultdict):
-            (new := self.copies.setdefault(id(value), value.copy())).clear()
-            self._fill(new, value)
+            new = self.copies[id(value)] = value.copy()
+            if value:  # most are a module's empty tables of hooks
+                new.clear()
+                self._fill(new, value)
         elif kind in (list, deque):
             new = self.copies[id(value)] = value.copy()
             for index, item in enumerate(value):
@@ -145,7 +147,9 @@ class _Copier:
 
     def _fill(self, new: dict[Any, Any], old: dict[Any, Any]) -> None:
         for key, item in old.items():
-            if (copied := self.copy(item)) is not None or item is None:  # or an attachment
+            if type(key) is str and type(item) in _ATOMS:
+                new[key] = item
+            elif (copied := self.copy(item)) is not None or item is None:  # or an attachment
                 new[self._copy_key(key)] = copied
 
     def _copy_key(self, key: Any) -> Any:

@@ -8,11 +8,13 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import nn
 
 CONTAINERS = (dict, OrderedDict, defaultdict, list, deque, set)
 MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _DEEPEST, _LONGEST = 6, 10_000  # past these lie data sets and trainers, not a model's helpers
+_DATA = frozenset({type(None), bool, int, float, str, torch.dtype, torch.Tensor})
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
@@ -84,7 +86,8 @@ def helpers_of(model: nn.Module) -> set[int]:
             return found
         if not is_plain_object(value):
             items = _contents(value)
-            found = set().union(*(reached(i, depth + 1) for i in items if len(items) < _LONGEST))
+            items = [i for i in items if type(i) not in _DATA] if len(items) < _LONGEST else []
+            found = set().union(*(reached(item, depth + 1) for item in items))
             helpers.update([id(value)] if found and is_named_tuple(value) else [])
             return found
         if id(value) not in seen:
@@ -97,7 +100,7 @@ def helpers_of(model: nn.Module) -> set[int]:
 
     for attributes in map(vars, modules):
         for name in attributes.keys() - MODULE_INTERNALS:
-            if type(attributes[name]) not in (bool, int, float, str, type(None)):
+            if type(attributes[name]) not in _DATA:
                 is_own = not is_shared(attributes, name)
                 reached(attributes[name], 0, is_own)
     return helpers
