@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.deployment.call import Call, Result
+from fxquant.deployment.ties import FirstOfEqualValues
 from fxquant.errors import FallbackWarning
 from fxquant.layers.fake_quantize import Clamp
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
@@ -174,7 +175,8 @@ class Simulation:
                 return x
             return torch.where(x == x.round(), x, x * (1 + _FLOAT_ERROR * noise(x)).to(x.dtype))
 
-        return self.attempt(call.map(jiggled), rounding)
+        with FirstOfEqualValues() if index % 2 else contextlib.nullcontext():
+            return self.attempt(call.map(jiggled), rounding)
 
 
 def _steps(quantizer: FixedQuantizer) -> int:

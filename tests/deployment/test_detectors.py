@@ -111,3 +111,14 @@ def test_any_other_branch_on_the_number_of_boxes_is_refused(tmp_path):
     model = converted(with_a_default, x := torch.randn(64, 8))
     with pytest.raises(fxquant.ExportError, match=f"test_detectors.py:{line}"):
         fxquant.export(model, tmp_path / "m.onnx", x)
+
+
+@pytest.mark.filterwarnings("ignore:.*was not fully checked")
+def test_equal_scores_may_come_in_another_order(tmp_path):
+    def forward(net, x):
+        return net.conv(x).flatten(1).sign().topk(300).indices
+
+    prepared = fxquant.auto_prepare(Net(forward, conv=nn.Conv2d(3, 4, 1)))
+    fxquant.calibrate(prepared, [x := torch.randn(1, 3, 16, 16)])
+    fxquant.export(fxquant.convert(prepared), tmp_path / "m.onnx", x)
+    assert (run(tmp_path / "m.onnx", x)["output"].diff() > 0).all()
