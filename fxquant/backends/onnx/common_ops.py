@@ -14,7 +14,7 @@ import onnx_ir as ir
 import torch
 from torch import Tensor, fx
 
-from fxquant.backends.onnx import rounding
+from fxquant.backends.onnx import resizing, rounding
 from fxquant.backends.onnx.editing import LABEL, STACK_TRACE
 from fxquant.backends.onnx.opsets import OPSET
 from fxquant.deployment import labels
@@ -206,6 +206,7 @@ def _global_pool(op: Builder, y: Tensor, x: Any, sizes: Sequence[int]) -> Any:
 def _nearest(op: Builder, y: Tensor, x: Any, _: Any, factors: Sequence[float] | None) -> Any:
     scales = numpy.divide(y.shape, tuple(x.shape), dtype="float32")
     _need(not (scales % 1).any() and not any(factor % 1 for factor in factors or ()))
+    _need(all(map(resizing.picks_alike, tuple(x.shape), y.shape)))
     modes = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     return op.Resize(x, None, scales, mode="nearest", **modes)
 

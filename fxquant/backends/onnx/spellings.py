@@ -9,20 +9,49 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fxquant.backends.onnx import resizing
+
 _ADAPTIVE = re.compile(r"_?adaptive_(avg|max)_pool(\d)d")
 
 
 class SpelledOut(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, result = kwargs or {}, None
+        kwargs = kwargs or {}
+        result: Any = None
         if func is F.batch_norm:
             result = _batch_norm(*args, **kwargs)
         elif func is F.interpolate and kwargs.get("mode") == "area":
             sizes = func(*args, **kwargs | {"mode": "nearest"}).shape[2:]
             result = _adaptive_pool(False, len(sizes), args[0], sizes)
+        elif func is F.interpolate:
+            result = resizing.interpolated(*args, **kwargs)
+        elif func is F.scaled_dot_product_attention:
+            result = _attention(*args, **kwargs)
+        elif func in (torch.chunk, Tensor.chunk):
+            result = _chunks(*args, **kwargs)
+        elif func in (torch.mean, Tensor.mean) and kwargs.get("dim", ()) is None:
+            result = func(*args, **kwargs | {"dim": list(range(args[0].dim()))})
         elif found := _ADAPTIVE.fullmatch(getattr(func, "__name__", "")):
             result = _adaptive_pool(found[1] == "max", int(found[2]), *args, **kwargs)
         return func(*args, **kwargs) if result is None else result
+
+
+def _attention(*args: Any, **kwargs: Any) -> Tensor | None:
+    """Torch gives zeros for a query whose keys are all masked, as in a left-padded batch."""
+    if (mask := args[3] if args[3:] else kwargs.get("attn_mask")) is None:
+        return None
+    is_open = mask if mask.dtype is torch.bool else mask != -torch.inf
+    result = F.scaled_dot_product_attention(*args, **kwargs)
+    return result.masked_fill(~is_open.any(-1, keepdim=True), 0)
+
+
+def _chunks(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...] | None:
+    """The exporter cannot split a free axis."""
+    if type(length := input.shape[dim]) is int:
+        return None
+    size = (length + chunks - 1) // chunks
+    starts = (index * size for index in range(chunks) if not index or index * size < length)
+    return tuple(torch.ops.aten.slice(input, dim, start, start + size) for start in starts)
 
 
 def _batch_norm(
