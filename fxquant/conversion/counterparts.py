@@ -63,6 +63,10 @@ class Flow:
         found = [each for each in map(self.module, op.users) if isinstance(each, FixedQuantizer)]
         return min(found, key=lambda each: not each.name.endswith(".output"), default=None)
 
+    def clamp_after(self, op: fx.Node) -> object:
+        """The limits of a ReLU or its kin that has become part of the op's quantizer."""
+        return next((user.kwargs["clamp"] for user in op.users if "clamp" in user.kwargs), None)
+
 
 def _operands(op: fx.Node) -> list[fx.Node]:
     found: list[fx.Node] = []

@@ -32,7 +32,7 @@ from fxquant.stored import Stored
 from fxquant.trace.attributes import join
 from fxquant.util import warning_filters
 from fxquant.util.copying import structural_copy
-from fxquant.util.torch_private import child_table
+from fxquant.util.torch_private import buffer_table, child_table
 
 Feed = Callable[[nn.Module], Any]
 
@@ -57,6 +57,7 @@ def extracted(whole: Parts, path: str, method: str, feed: Feed) -> nn.Module:
 
     selection = Selection(_config_for(part, path, root, whole, renamed), part)
     python = dict.fromkeys(selection.python_paths(), Refusal.of(RefusalCode.KEEP_PYTHON))
+    state = {name: buffer.clone() for name, buffer in part.named_buffers()}
     with warning_filters.ignored(), torch.inference_mode(False):
         keep_up(
             compiler := Job(part, whole.target, selection, Library(()), False).build(python, None)
@@ -70,6 +71,9 @@ def extracted(whole: Parts, path: str, method: str, feed: Feed) -> nn.Module:
             balance=False,
             check_accuracy=False,
         )
+        for name, buffer in state.items():  # that call has moved it on
+            owner, _, own = name.rpartition(".")
+            buffer_table(prepared.get_submodule(owner))[own] = buffer
         model = convert(prepared)
     _take_over(parts_of(model, "export"), whole, renamed)
     return model
@@ -109,7 +113,8 @@ def _take_over(part: Parts, whole: Parts, renamed: Callable[[str], str]) -> None
     for op, other in pairs.items():
         if isinstance(layer := ours.module(op), IntegerLayer):
             note(layer, theirs.module(other))
-        if (after := ours.quantizer_after(op)) and after.name.endswith(".output"):
+        is_alike = ours.clamp_after(op) == theirs.clamp_after(other)  # or the ReLU lies outside
+        if is_alike and (after := ours.quantizer_after(op)) and after.name.endswith(".output"):
             note(after, theirs.quantizer_after(other))
     for op, other in pairs.items():
         for pair in zip(ours.quantizers_before(op), theirs.quantizers_before(other), strict=False):

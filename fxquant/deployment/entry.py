@@ -92,6 +92,7 @@ def _refuse_if_cut_apart(model: nn.Module, entry: Entry, example: Call, name: st
     """Without rounding, the part must compute what it does when Python calls it in the whole."""
     drawn = Inputs(own := Simulation(model), example).drawn(example, only_floats=True)
     call = drawn if own.attempt(drawn) else example
+    own.reset()
 
     def unrounded(simulation: Simulation) -> list[Tensor]:
         use_corrected_biases(simulation.model)

@@ -20,7 +20,7 @@ from fxquant.errors import ExportError
 from fxquant.prepared.parts import parts_of
 from fxquant.stored import Stored
 from fxquant.util.copying import structural_copy
-from fxquant.util.torch_private import ModuleEvents
+from fxquant.util.torch_private import CHILDREN, ModuleEvents, buffer_table
 from fxquant.util.values import map_leaves, structure_of
 
 _KEPT_SHAPES = 8
@@ -130,9 +130,23 @@ class Lowered(ModuleEvents, Stored, nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name == "generate" and hasattr(self.model, "generation_config"):
             return generation.generate_with(self.model, self._call_freely, self._encode)
-        if name in ("config", "generation_config"):
+        if name in ("config", "generation_config") or self._is_state(name):
             return getattr(self.model, name)
         return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_state(name):
+            setattr(self.model, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def _is_state(self, name: str) -> bool:
+        model = vars(self).get(CHILDREN, {}).get("model")
+        return model is not None and name != "model" and name in buffer_table(model)
+
+    def get_buffer(self, target: str) -> Tensor:
+        is_own_path = target.startswith("model.") and target in dict(self.named_buffers())
+        return super().get_buffer(target) if is_own_path else self.model.get_buffer(target)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._call(args, kwargs, any(map(key_values.is_cache, (*args, *kwargs.values()))))

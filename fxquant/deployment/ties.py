@@ -19,4 +19,5 @@ def _stable_topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> Any:
     ranked = input.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([part.narrow(dim, 0, k) for part in ranked])
+    values, indices = (part.narrow(dim, 0, k) for part in ranked)
+    return torch.return_types.topk((values, indices))

@@ -116,3 +116,34 @@ def test_a_layer_is_not_taken_from_its_equalized_neighbour(tmp_path):
     model = converted(nn.Sequential(*layers), config=fxquant.Config(per_channel=False))
     with pytest.raises(fxquant.ExportError, match="equalizing factor"):
         fxquant.export(model[0], tmp_path / "m.onnx", X)
+
+
+@pytest.mark.filterwarnings("ignore:The runtime computes")
+def test_a_relu_after_a_part_stays_outside_it():
+    body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(), nn.Conv2d(4, 4, 1))
+    model, x = nn.Sequential(body, nn.ReLU(), nn.Conv2d(4, 2, 1)), torch.randn(2, 3, 8, 8)
+    fxquant.calibrate(prepared := fxquant.auto_prepare(model), [x])
+    assert sqnr(body(x), fxquant.lower(fxquant.convert(prepared)[0], x)(x)) > 25
+
+
+class Stepping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc, self.h = nn.Linear(6, 6), nn.Buffer(torch.zeros(2, 6))
+
+    def step(self, x):
+        self.h = (self.h * 0.5 + self.fc(x)).detach()
+        return self.h
+
+    def forward(self, x):
+        return self.step(x)
+
+
+def test_a_lowered_method_starts_from_the_models_state_which_can_be_set():
+    model, x = Stepping(), torch.randn(2, 6)
+    fxquant.calibrate(prepared := fxquant.auto_prepare(model, copy=True), [x])
+    (converted := fxquant.convert(prepared)).h.zero_()
+    lowered, wanted = fxquant.lower(converted, x, method="step"), model(x)
+    assert sqnr(wanted, lowered(x)) > 25 > sqnr(wanted, lowered(x))
+    lowered.h = torch.zeros(2, 6)
+    assert sqnr(wanted, lowered(x)) > 25 and sqnr(wanted, lowered.get_buffer("h")) > 25
