@@ -29,7 +29,7 @@ MODELS = {
     "MobileNetV3-Small": torchvision.models.mobilenet_v3_small,
     "ViT-Tiny": partial(timm.create_model, "vit_tiny_patch16_224"),
 }
-EAGER = ("float", "fxquant", "torch.ao")
+EAGER = ("float", "fxquant", "no Triton", "torch.ao")
 
 
 class Setting(NamedTuple):
@@ -119,6 +119,7 @@ def serve(name: str, contender: str, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     warnings.simplefilter("error", fxquant.FallbackWarning)
     torch.set_num_threads(1)
+    os.environ["FXQUANT_TRITON"] = str(int(contender != "no Triton"))
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:  # for a cold start
         trainee = None
         while request := pipe.recv():

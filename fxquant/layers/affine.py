@@ -11,7 +11,7 @@ from fxquant.spec.number_format import PER_TENSOR, WHOLE, Block, NumberFormat, R
 
 # A tensor with one entry for each block, or a Python number for a single block on the host.
 Number = Any
-_SMALLEST_SCALE = 1e-12
+SMALLEST_SCALE = 1e-12
 # In steps. A row's largest weight starts on the range's end, and has a gradient however it rounds.
 MARGIN = 2.0**-10
 
@@ -117,8 +117,8 @@ def choose_qparams(
 
 def _positive_float32(scale: Number) -> Number:
     if isinstance(scale, Tensor):
-        return scale.clamp_min_(_SMALLEST_SCALE)
-    return struct.unpack("f", struct.pack("f", max(scale, _SMALLEST_SCALE)))[0]
+        return scale.clamp_min_(SMALLEST_SCALE)
+    return struct.unpack("f", struct.pack("f", max(scale, SMALLEST_SCALE)))[0]
 
 
 def legal_scale(scale: Tensor, number_format: NumberFormat) -> Tensor:

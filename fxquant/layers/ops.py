@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning
+from fxquant.layers.kernels import activations
 from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.state import Flag, select
 from fxquant.stored import Stored
@@ -80,6 +81,8 @@ class Gated(Stored, nn.Module):
     def forward(self, x: Tensor, gate: nn.Module) -> Tensor:
         if not isinstance(gate, Quantizer):  # converted
             return x * gate(GATES[self.kind](x))
+        if activations.takes(x) and not gate.switches.is_held_off:
+            return _FusedGate.apply(x, self.kind, gate.switches.own("values"))
         if (quantizing := gate.switches.read()[0]) is False or not x.is_floating_point():
             return getattr(F, self.kind)(x)
         return _RoundedGate.apply(x, self.kind, quantizing)
@@ -99,3 +102,11 @@ class _RoundedGate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         return getattr(torch.ops.aten, f"{ctx.kind}_backward")(grad, *ctx.saved_tensors), None, None
+
+
+class _FusedGate(_RoundedGate):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: str, switches: Any) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.kind = kind
+        return activations.gated(x, kind, switches)

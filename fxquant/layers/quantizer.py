@@ -11,14 +11,12 @@ from fxquant.errors import FallbackWarning
 from fxquant.layers import affine, fake_quantize, state
 from fxquant.layers.affine import QParams
 from fxquant.layers.fake_quantize import Clamp, clamped, covers
+from fxquant.layers.kernels import activations
+from fxquant.layers.ranges import GROWTH, MOMENTUM, NARROWEST, reach_per_norm
 from fxquant.layers.state import LEAST_WEIGHT, Flag, State, is_on_host
 from fxquant.layers.switches import Switches
 from fxquant.spec.formats import ActivationFormat
 from fxquant.util import torch_private
-
-_MOMENTUM = 0.05
-_NARROWEST = 1e-8  # the range of a tensor of zeros
-_GROWTH = 1.5  # of a learned range in one step, so that no freak batch can stretch it far
 
 
 class Quantizer(State):
@@ -71,7 +69,7 @@ class Quantizer(State):
 
     def set_range(self, low: float, high: float) -> None:
         low = min(low, 0.0)
-        state.write(self.range, 0, (low, max(high, 0.0 if low < 0 else _NARROWEST), 1))
+        state.write(self.range, 0, (low, max(high, 0.0 if low < 0 else NARROWEST), 1))
         if self.log_gain is not None:
             self.log_gain.detach().zero_()
 
@@ -118,13 +116,17 @@ class Quantizer(State):
         if not (isinstance(x, Tensor) and x.numel()):
             return clamped(x, clamp)
         switches = self.switches
+        may_observe = self.training and not self.format.fixed_range and kept_by is None
+        y = self._in_kernels(x, clamp, channel_axis, may_observe) if activations.takes(x) else None
+        if y is not None:
+            return y
         quantizing, observing = switches.read()
         if x.is_complex():  # never rounded, but it shows that data has come this way
             self.forward(x.detach().abs(), kept_by=kept_by)
             return clamped(x, clamp)
         if switches.on_tensor is not None and kept_by is None:
             switches.on_tensor(self, clamped(x, clamp), channel_axis)
-        if not self.training or self.format.fixed_range or kept_by is not None:
+        if not may_observe:
             observing = False
         if quantizing is False and observing is False:
             return clamped(x, clamp)
@@ -139,6 +141,26 @@ class Quantizer(State):
             return self._round_on_host(smooth, clamp, escapes)
         y = self._round_in_tensors(clamped(smooth, clamp), observed, quantizing, is_learning)
         return y if smooth is x or quantizing is True else y.where(quantizing, clamped(x, clamp))
+
+    def _in_kernels(
+        self, x: Tensor, clamp: Clamp | None, channel_axis: int | None, may_observe: bool
+    ) -> Tensor | None:
+        """None if no kernel fits, or more or less than rounding is asked for."""
+        if self.switches.is_held_off or self.switches.on_tensor is not None or not self.is_rounding:
+            return None
+        site = activations.Site(
+            self.format.codes,
+            self.own("range"),
+            self.switches.own("values"),
+            None if channel_axis is None else self.own("smoothing"),
+            channel_axis,
+            clamp,
+            may_observe and not torch_private.is_in_backward(),
+        )
+        log_gain = torch_private.parameter_table(self)["log_gain"]
+        if not activations.fits(x, log_gain, site):
+            return None
+        return activations.fake_quantize(x, log_gain, site)
 
     def _round_on_host(self, x: Tensor, clamp: Clamp | None, escapes: bool) -> Tensor:
         qparams, codes = self.qparams(), self.format.codes
@@ -184,48 +206,41 @@ class Quantizer(State):
         ceiling = math.inf if clamp is None or clamp[1] is None else clamp[1]
         needed = None
         if self.format.learned:
-            needed = self._needed_reach(clamped(x.detach(), clamp))
+            norm = torch.linalg.vector_norm(clamped(x.detach(), clamp).float())
+            needed = reach_per_norm(self.format.codes.dtype.bits, x.numel()) * norm
         smallest, largest = affine.extremes(x)
         # On both paths, one overflow must not poison the range.
         if observing is True and is_on_host(x):
             low, high = smallest.item(), largest.item()
             if math.isfinite(low) and math.isfinite(high):
-                low, high = min(max(low, floor), 0.0), min(max(high, _NARROWEST), ceiling)
+                low, high = min(max(low, floor), 0.0), min(max(high, NARROWEST), ceiling)
                 old_low, old_high, weight = (stored := self.own("range")).tolist()
-                if old_high - old_low > 2 * _NARROWEST * weight > 0:
+                if old_high - old_low > 2 * NARROWEST * weight > 0:
                     old_low, old_high = old_low / weight, old_high / weight
                     if needed is None:
-                        low = old_low + _MOMENTUM * (low - old_low)
-                        high = old_high + _MOMENTUM * (high - old_high)
+                        low = old_low + MOMENTUM * (low - old_low)
+                        high = old_high + MOMENTUM * (high - old_high)
                     else:
                         reach = max(-old_low, old_high)
-                        reach = _GROWTH * reach if reach < needed.item() else 0.0
+                        reach = GROWTH * reach if reach < needed.item() else 0.0
                         low, high = min(old_low, max(low, -reach)), max(old_high, min(high, reach))
                 stored.numpy()[:] = low, high, 1
             return None
         smallest, largest, old = smallest.float(), largest.float(), self._unweighted_range()
         one = torch.rsub(largest - smallest, 1, alpha=0)  # NaN unless both are finite
-        ends = smallest.clamp(floor, 0.0), largest.clamp(min(_NARROWEST, ceiling), ceiling)
+        ends = smallest.clamp(floor, 0.0), largest.clamp(min(NARROWEST, ceiling), ceiling)
         batch = torch.stack((*ends, one))
         if needed is None:
-            moved = old.lerp(batch, _MOMENTUM)
+            moved = old.lerp(batch, MOMENTUM)
         else:
             reach = old[:2].abs().max()
-            reach = _GROWTH * reach * (reach < needed)
+            reach = GROWTH * reach * (reach < needed)
             near = batch.clamp(-reach, reach)
             moved = torch.stack((near[0].minimum(old[0]), near[1].maximum(old[1]), one))
-        moved = torch.where(old[1] - old[0] > 2 * _NARROWEST, moved, batch)
+        moved = torch.where(old[1] - old[0] > 2 * NARROWEST, moved, batch)
         new = torch.where(one == observing, moved, old)
         self.range.copy_(new)
         return new
-
-    def _needed_reach(self, x: Tensor) -> Tensor:
-        """A learned range follows its tensor only if that outgrows it, as from a start at zero.
-
-        A range that suits bell-shaped values reaches about this far, and is left to learning.
-        """
-        multiple = min(self.format.codes.dtype.bits / 2, 4) / math.sqrt(x.numel())
-        return multiple * torch.linalg.vector_norm(x.float())
 
     def _warn_uncalibrated(self) -> None:
         if not self.training:

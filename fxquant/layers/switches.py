@@ -72,6 +72,11 @@ class Switches(State):
         return values[0] > 0, values[1] >= 0.5
 
     @property
+    def is_held_off(self) -> bool:
+        """Whether a block has turned quantizing off, which the host knows on any device."""
+        return self.held is not None and not self.held[0]
+
+    @property
     def is_active(self) -> bool:
         """False if the model is known to do nothing but compute in float."""
         if self.held is None and not state.is_on_host(self.values):

@@ -17,7 +17,7 @@ from fxquant.spec.layout import Layout
 from fxquant.util.torch_private import parameter_table, unsaved_buffers
 
 # With so few codes, a range out to the largest weight wastes most of them. In multiples of the RMS:
-_REACH = {1: 0.8, 2: 1.2, 3: 2.1, 4: 2.9}
+REACH = {1: 0.8, 2: 1.2, 3: 2.1, 4: 2.9}
 # The first entries of `fitted`: the weights of what follows them, and of the offsets. Those
 # suit the rows that they were refined on, which are the stored weight's rows or its columns.
 CORRECTION, CLIP, REFINED, REFINED_TRANSPOSED, HEAD = range(5)
@@ -138,8 +138,8 @@ class WeightQuantizer(State):
             low, high = low[None], high[None]
         if not codes.symmetric:
             low, high = low.clamp_max(0), high.clamp_min(0)
-        elif codes.dtype.bits in _REACH:
-            reach = affine.root_mean_squares(rows, codes.block) * _REACH[codes.dtype.bits]
+        elif codes.dtype.bits in REACH:
+            reach = affine.root_mean_squares(rows, codes.block) * REACH[codes.dtype.bits]
             low, high = torch.maximum(low, -reach), torch.minimum(high, reach)
         gain = None if fit.log_clip is None else per_row(fit.log_clip[: len(low)].exp(), low)
         return affine.choose_qparams(low, high, codes, gain)
@@ -158,7 +158,7 @@ class WeightQuantizer(State):
             if isinstance(fit.is_refined, Tensor):
                 sign = fit.is_refined if sign is None else sign * fit.is_refined
             steps = steps.add_(offsets) if sign is None else steps.addcmul_(offsets, sign)
-        spans_all = codes.symmetric and codes.dtype.bits not in _REACH and fit.log_clip is None
+        spans_all = codes.symmetric and codes.dtype.bits not in REACH and fit.log_clip is None
         if is_refined or not spans_all:
             affine.saturate_(steps, qparams, codes.block)
         return steps

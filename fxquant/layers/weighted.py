@@ -1,5 +1,6 @@
 """A convolution, linear layer or embedding with fake-quantized weights."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,16 +13,18 @@ from fxquant.layers import affine
 from fxquant.layers import norm as batch_norm
 from fxquant.layers.affine import QParams, per_row
 from fxquant.layers.bias import LARGEST_CODE, rounded_bias
-from fxquant.layers.norm import Norm
+from fxquant.layers.kernels import launch, weights
+from fxquant.layers.kernels.weights import Operands, Trained
+from fxquant.layers.norm import FunctionalNorm, Norm
 from fxquant.layers.quantizer import Quantizer, smoothed
 from fxquant.layers.state import Flag, select
 from fxquant.layers.switches import Switches
 from fxquant.layers.weight_quantizer import Fit, WeightQuantizer
 from fxquant.spec.layout import Layout
 from fxquant.stored import Stored
+from fxquant.util.torch_private import parameter_table
 
 Options = Mapping[str, Any]  # the user's stride, padding and so on
-Operands = tuple[Tensor, Tensor | None]  # a weight and a bias
 # If a user patches these, the graph already holds what the patch does.
 _linear, _embedding = F.linear, F.embedding
 
@@ -168,6 +171,10 @@ class Layer(Stored, nn.Module):
             return self.run(call, False, outputs)
         if self.switches.on_layer is not None and not x.is_complex():
             self.switches.on_layer(call)
+        if launch.takes(weight):
+            folds = self._folds(call)
+            if (operands := self._operands_from_kernel(call, folds)) is not None:
+                return self._output(call, operands, folds, outputs)
         return self.run(call, self.switches.read()[0], outputs)
 
     def run(self, call: LayerCall, quantizing: Flag, outputs: slice | None = None) -> Tensor:
@@ -215,6 +222,50 @@ class Layer(Stored, nn.Module):
             rows, bias = self._float_unless(quantizing, call, folds, rows, bias)
         dtype = call.weight.dtype
         return self.layout.from_rows(rows).to(dtype), None if bias is None else bias.to(dtype)
+
+    def _operands_from_kernel(self, call: LayerCall, folds: bool) -> Operands | None:
+        """As ``_operands``, if a kernel fits the call."""
+        quantizer, norm, before = self.quantizer, call.norm, call.input_quantizer
+        if self.switches.is_held_off or not quantizer.is_rounding:
+            return None
+        if call.equalizer is not None or call.input.is_complex():
+            return None
+        dtype, kind = call.weight.dtype, "cuda" if call.weight.is_cuda else "cpu"
+        if dtype is torch.float32 and torch.is_autocast_enabled(kind):
+            dtype = dtype if self.layout.kind == "embedding" else torch.get_autocast_dtype(kind)
+        # Backward may need this, which must not keep the input alive.
+        in_torch = functools.partial(self._operands_of, norm, before, call.is_smoothed, folds)
+        job = weights.Job(quantizer, self.layout, self.switches.own("values"), dtype, in_torch)
+        gamma = beta = None
+        if before is not None and call.is_smoothed:
+            job.smoothing = before.own("smoothing")
+        if before is not None and folds:
+            job.input_range, job.input_codes = before.own("range"), before.format.codes
+            job.input_gain = parameter_table(before)["log_gain"]
+        if norm is not None and (folds or not quantizer.format.codes.commutes_with_fold):
+            job.variance, job.eps, gamma = norm.running_var, batch_norm.eps_of(norm), norm.weight
+            if folds:
+                job.mean, beta = norm.running_mean, norm.bias
+            elif gamma is not None:
+                gamma = gamma.detach()
+        job.moving_mean, job.mean_share = self._stand_in_for_bias(call, folds)
+        log_clip = parameter_table(quantizer)["log_clip"]
+        return weights.fake_quantize(Trained(call.weight, call.bias, gamma, beta, log_clip), job)
+
+    def _operands_of(
+        self,
+        norm: Norm | None,
+        input_quantizer: Quantizer | None,
+        is_smoothed: bool,
+        folds: bool,
+        trained: Trained,
+    ) -> Operands:
+        if norm is not None and folds:
+            statistics = norm.running_mean, norm.running_var
+            eps = batch_norm.eps_of(norm)
+            norm = FunctionalNorm(*statistics, trained.gamma, trained.beta, False, 0.0, eps)
+        call = LayerCall(self, trained.weight, trained.bias, norm, input_quantizer, is_smoothed)
+        return self._operands(call, self.switches.read()[0], folds)
 
     def _rounded_operands(self, call: LayerCall, folds: bool) -> tuple[Tensor, Tensor | None]:
         if not self.quantizer.is_rounding:

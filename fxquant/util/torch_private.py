@@ -372,3 +372,24 @@ def assume(*conditions: Any) -> None:
 def schema_of(target: object) -> torch.FunctionSchema | None:
     """None unless it is one overload of an op."""
     return target._schema if isinstance(target, torch._ops.OpOverload) else None
+
+
+has_storage = torch._C._has_storage
+
+
+def has_dispatch_mode() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_jit_tracing() -> bool:
+    return torch._C._is_tracing()
+
+
+def current_gpu() -> int:
+    """As ``torch.cuda.current_device``, without its checks."""
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(device: int) -> int:
+    """The address of ``torch.cuda.current_stream(device)``, which takes as long as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device)

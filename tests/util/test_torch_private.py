@@ -11,6 +11,7 @@ from torch import fx, nn
 from torch.nn.utils import prune
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from fxquant.util import torch_private as private
 
@@ -401,3 +402,19 @@ def test_packing_and_padding_undo_each_other():
     data, batches = private.PACK_SEQUENCE(x, lengths, False)
     padded, found = private.PAD_SEQUENCE(data, batches, False, 0.0, 2)
     assert data.tolist() == [1, 2, 3] and padded.equal(x) and found.equal(lengths)
+
+
+def test_what_a_kernel_asks_before_it_runs():
+    seen, x = [], torch.ones(2)
+    torch.vmap(lambda row: seen.append(private.has_storage(row)) or row)(x)
+    with FlopCounterMode(display=False):
+        seen.append(private.has_dispatch_mode())
+    assert seen == [False, True] and private.has_storage(x) and not private.has_dispatch_mode()
+    assert private.is_jit_tracing() is False
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+def test_the_present_gpu_and_stream():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert private.current_gpu() == torch.cuda.current_device()
+        assert private.current_stream(private.current_gpu()) == stream.cuda_stream

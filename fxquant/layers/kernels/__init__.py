@@ -1,0 +1,4 @@
+"""Fused kernels for the training step. The torch ops in the folder above are their reference.
+
+The files here allocate, launch and differentiate. Those in ``gpu/`` run on the device.
+"""
