@@ -63,6 +63,7 @@ def measure(parts: Parts, example: Arguments) -> Measurement:
         variant.program = program
     seen, found = runs_so_far(parts), meter.found.run
     found.called, found.ran_python = seen.called, seen.ran_python
+    found.met_breaks = tuple(each for r in parts.regions.values() for each in r.met_breaks())
     found.direct_weights = seen.direct_weights
     return meter.found
 

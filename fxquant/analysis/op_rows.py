@@ -134,8 +134,13 @@ class _Collector:
             if row.name not in renamed:
                 fed_by = [name for i in row.inputs if (name := renamed.get(i, i))] or inputs
                 renamed[row.name] = self._add_row(dataclasses.replace(row, inputs=fed_by), source)
-        for each in (each for variant in variants for each in variant.breaks):
-            self._add_break(each, source)
+        met = {*self.run.met_breaks, *region.met_breaks()}
+        for variant in variants:
+            # Other kinds of call were prepared for on a guess, and count once they are made.
+            answers = variant.guards.answers.items()
+            is_usual = all(region.usual_answer(q, False) == answer for q, answer in answers)
+            for each in (each for each in variant.breaks if is_usual or each in met):
+                self._add_break(each, source)
         return renamed[variants[0].rows[-1].name] if variants and variants[0].rows else None
 
     def _add_break(self, found: Break, source: str | None) -> None:

@@ -52,6 +52,7 @@ def run_example(
         example.feed(sandbox)
     run.called = [path for path, region in regions if usage.has_run(region.index)]
     run.ran_python = {path for path, r in regions if usage.has_run(r.index, Run.AS_PYTHON)}
+    run.met_breaks = tuple(each for _, region in regions for each in region.met_breaks())
     run.direct_weights = {w.path: usage.layout(w.index) for w in weights if usage.is_read(w.index)}
     return run
 

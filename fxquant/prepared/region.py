@@ -4,7 +4,7 @@ import inspect
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import CodeType, MappingProxyType
 from typing import Any, Protocol
@@ -60,6 +60,7 @@ class Variant(Owned, Stored):
     operations: list[Operation] = field(default_factory=list)  # of its rows
     calls_python: bool = True
     breaks: tuple[Break, ...] = ()
+    has_met_breaks: bool = False  # it has run, and has some
 
 
 class Builder(Protocol):
@@ -137,6 +138,9 @@ class Region(Attachment, Stored):
         )
         return demanded.get(question, self.signature.usual_answer(question))
 
+    def met_breaks(self) -> Iterator[Break]:
+        return (each for v in self.variants if v.has_met_breaks for each in v.breaks)
+
     def usual_variant(self) -> Variant | None:
         """The one for the module's present state and a plain call. It is built if need be."""
 
@@ -199,6 +203,8 @@ class Region(Attachment, Stored):
             # An empty batch, such as a detector's when it finds nothing, shows a quantizer nothing.
             if is_noted and not any(isinstance(v, Tensor) and not v.numel() for v in values[:1]):
                 store.usage.note_run(self.index, Run.AS_GRAPH)
+            if variant.breaks and not torch.compiler.is_compiling():
+                variant.has_met_breaks = True
             try:
                 output = run_unintercepted(variant.program.run, self.module, *values)
             except CheckFailed as failure:

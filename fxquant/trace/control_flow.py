@@ -70,6 +70,8 @@ def _refusing_errors(method: Callable[..., None]) -> Callable[..., None]:
     def guarded(machine: "ControlFlow", *args: Any) -> None:
         try:
             method(machine, *args)
+        except RecursionError:
+            machine.refuse(RefusalCode.TOO_MANY_BRANCHES)
         except Exception as error:  # noqa: BLE001 - the report shows it
             machine.refuse(RefusalCode.RAISES, error=first_line(error))
 
@@ -157,6 +159,8 @@ class ControlFlow(Merging):
             frame.advance()
         except DeadEnd:
             return False
+        except RecursionError:
+            self.refuse(RefusalCode.TOO_MANY_BRANCHES)
         except Exception as error:  # noqa: BLE001 - the model raises it, if this arm ever runs
             if error is not self._raised and not isinstance(error, _PLAIN_ERRORS):
                 self.refuse(RefusalCode.RAISES, error=first_line(error))

@@ -70,3 +70,10 @@ def test_a_prepared_model_that_the_usual_trainer_drops_is_heard_of(job):
     yolo.model = fxquant.auto_prepare(yolo.model)
     with pytest.warns(fxquant.FallbackWarning, match="qat_trainer"):
         yolo.train(epochs=1, **options)
+
+
+def test_yolo11n_is_one_graph_in_training_mode():
+    prepared = fxquant.auto_prepare(YOLO("yolo11n.yaml").model.train())
+    report, variant = fxquant.inspect(prepared), prepared.forward.usual_variant()
+    assert not report.summary["python_forwards"] and not (variant.calls_python or variant.breaks)
+    assert sum(op.op == "cat" and op.status == "quantized" for op in report.ops) >= 17

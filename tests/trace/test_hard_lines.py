@@ -376,3 +376,22 @@ def test_a_forward_that_rejects_the_plain_call_is_a_graph_for_the_others():
     assert "cat" in {op.op for op in fxquant.inspect(prepared).ops if op.status == "quantized"}
     converted = pickle.loads(pickle.dumps(fxquant.convert(prepared)))
     assert sqnr(prepared([x]), converted([x])) > 50
+
+
+class Talkative(Block):
+    def forward(self, x, is_verbose=False):
+        if is_verbose:
+            print(end="")
+        return self.first(x)
+
+
+def test_a_break_of_an_unusual_call_is_listed_once_that_call_is_made():
+    def listed(prepared, example=None):
+        return len(fxquant.inspect(prepared, example).summary["python_forwards"])
+
+    model, x = Talkative().eval(), batches()[0]
+    prepared = fxquant.auto_prepare(model, x)
+    assert [listed(prepared), listed(prepared, (x, True))] == [0, 1]
+    assert listed(fxquant.auto_prepare(model, (x, True))) == 1
+    fxquant.calibrate(prepared, [x], lambda net, batch: net(batch, True))
+    assert listed(prepared) == 1
