@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Net, calibrated, rows, sqnr
+from support.checks import Net, calibrated, rows, sqnr, stay_python
 from torch import nn
 
 import fxquant
@@ -28,12 +28,16 @@ FORWARDS = {
 }
 
 
-@pytest.mark.parametrize("way", ["example", "no example", "Python"])
+@pytest.mark.parametrize("way", ["example", "no example", "branch", "Python"])
 @pytest.mark.parametrize("name", FORWARDS)
 def test_complex_and_integer_tensors_stay_whole(name, way):
+    branches = way in ("branch", "Python")
+
     def forward(net, x):
         y = FORWARDS[name](net, x)
-        return net.b(y.imag if y.is_complex() else y) if way == "Python" else (y, net.b(y.abs()))
+        if way == "Python":
+            stay_python()
+        return net.b(y.imag if y.is_complex() else y) if branches else (y, net.b(y.abs()))
 
     model = Net(
         forward,
@@ -47,7 +51,7 @@ def test_complex_and_integer_tensors_stay_whole(name, way):
     assert bool(fxquant.inspect(prepared).summary["python_forwards"]) == (way == "Python")
     wanted = model(X)
     for result in (prepared(X), fxquant.convert(prepared)(X), prepared.train()(X)):
-        pairs = [(wanted, result)] if way == "Python" else zip(wanted, result, strict=True)
+        pairs = [(wanted, result)] if branches else zip(wanted, result, strict=True)
         assert all((a - b).norm() < 0.05 * a.norm() for a, b in pairs)
 
 
