@@ -29,10 +29,12 @@ def plan_graph(
     plan = _Planner(graph, module, context).run()
     if stored is not None:
         plan = records.decode(stored, graph, plan)
-    context.planned.update(plan.quantizers)
     if context.available is None:
-        sites = {name: _site_of(node) for node, name in plan.outputs.items()}
+        # The first graph decides whether it has a site: a later one may never run.
+        without = context.planned - context.sites.keys()
+        sites = {name: _site_of(node) for node, name in plan.outputs.items() if name not in without}
         context.sites.update({name: site for name, site in sites.items() if site})
+    context.planned.update(plan.quantizers)
     rows.fill(plan, graph, context)
     return plan
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from support.checks import sqnr
 from ultralytics import YOLO
+from ultralytics.utils import DEFAULT_CFG
 from ultralytics.utils import USER_CONFIG_DIR
 
 import fxquant
@@ -77,3 +78,11 @@ def test_yolo11n_is_one_graph_in_training_mode():
     report, variant = fxquant.inspect(prepared), prepared.forward.usual_variant()
     assert not report.summary["python_forwards"] and not (variant.calls_python or variant.breaks)
     assert sum(op.op == "cat" and op.status == "quantized" for op in report.ops) >= 17
+
+
+def test_ranges_outlast_its_own_fuse():
+    model, x = YOLO("yolo11n.yaml").model, torch.rand(2, 3, 64, 64)
+    del model.args
+    (prepared := fxquant.auto_prepare(model.train()))(x)
+    prepared.args = DEFAULT_CFG  # so that its loss is a break, which may call any layer
+    fxquant.convert(prepared.eval().fuse(verbose=False))

@@ -132,7 +132,7 @@ def test_the_integer_format_runs_and_is_written_as_it_was(folder, tmp_path):
     converted = unpickled(folder / "asymmetric.pickle")[1]
     fxquant.export(converted, tmp_path / "asymmetric.json", x, test_vectors=True)
     written = json.loads((tmp_path / "asymmetric.json").read_text())
-    assert written | {"nodes": 0} == document | {"nodes": 0}
+    assert written | {"nodes": 0} == document | {"nodes": 0, "output_names": ["output"]}
     assert [(n["op"], n.get("output")) for n in written["nodes"]] == [
         (n["op"], n.get("output")) for n in document["nodes"]
     ]
