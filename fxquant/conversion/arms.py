@@ -14,21 +14,24 @@ from fxquant.prepared.store import STORE, Store
 from fxquant.trace import primitives
 
 
-def needed_quantizers(variant: Variant, store: Store) -> list[str]:
-    """Those that see values on each run of the graph.
+def needed_quantizers(variant: Variant, store: Store, has_run: bool) -> list[str]:
+    """Those without whose ranges the graph is not converted.
 
-    A part of a cat may be empty, and so may whatever follows a count that Python has computed.
+    A part of a cat may be empty. Once a run decides anything, so may any other value.
     """
     assert variant.program is not None
-    optional, needed, counted = set[str](), set[str](), set[fx.Node]()
+    optional, needed = set[str](), set[str]()
+    is_open = has_run and any(map(_is_left_to_run_time, variant.program.graph.nodes))
     for node, arm in blocks.walk(variant.program.graph):
-        is_python = isinstance(node.target, primitives.Builtin) or node.target is blocks.merge
-        if is_python or not counted.isdisjoint(node.all_input_nodes):
-            counted.add(node)
         if node.op == "call_module" and (found := _quantizer_at(str(node.target), store)):
             is_part = all(call_facts(user).kind == "cat" for user in node.users)
-            (optional if arm or is_part or node in counted else needed).add(found.name)
+            (optional if arm or is_part or is_open else needed).add(found.name)
     return [name for name in variant.quantizers if name in needed or name not in optional]
+
+
+def _is_left_to_run_time(node: fx.Node) -> bool:
+    is_block = blocks.is_one_of(node, (blocks.end, blocks.starred))
+    return is_block or isinstance(node.target, primitives.Builtin)
 
 
 def _quantizer_at(target: str, store: Store) -> Quantizer | None:

@@ -26,7 +26,11 @@ def keep_calibrated_graphs(
         if ran_graph or region in built:
             region.usual_variant()
         graphs = [variant for variant in region.variants if variant.program]
-        ready = [v for v in graphs if unseen.isdisjoint(arms.needed_quantizers(v, store))]
+        ready = [
+            v for v in graphs if unseen.isdisjoint(arms.needed_quantizers(v, store, ran_graph))
+        ]
+        if ready and graphs[0].quantizers and not any(v.quantizers for v in ready):
+            ready = []  # those only pass the call on
         for variant in ready:
             layers = arms.withdraw_claims(variant, unseen)
             in_branches += layers if ran_graph and variant is ready[0] else []

@@ -5,8 +5,7 @@ import pytest
 import torch
 from support.checks import sqnr
 from ultralytics import YOLO
-from ultralytics.utils import DEFAULT_CFG
-from ultralytics.utils import USER_CONFIG_DIR
+from ultralytics.utils import DEFAULT_CFG, USER_CONFIG_DIR
 
 import fxquant
 from fxquant.integrations.ultralytics import export, qat_trainer
@@ -85,4 +84,8 @@ def test_ranges_outlast_its_own_fuse():
     del model.args
     (prepared := fxquant.auto_prepare(model.train()))(x)
     prepared.args = DEFAULT_CFG  # so that its loss is a break, which may call any layer
-    fxquant.convert(prepared.eval().fuse(verbose=False))
+    with pytest.warns(fxquant.FallbackWarning, match="1 of .* saw no data.*dfl"):  # for eval alone
+        converted = fxquant.convert(prepared.eval().fuse(verbose=False))
+    rows = converted.forward.usual_variant().rows
+    assert all(row.integer_kernel for row in rows if row.name == "model.12.cat")
+    assert "model.12.cat" in {row.name for row in rows}
