@@ -166,3 +166,18 @@ def with_scale_gradient(x: Tensor, steps: Tensor, qparams: QParams, block: Block
 def dequantize(codes: Tensor, scale: Tensor, zero_point: Tensor | None, block: Block) -> Tensor:
     steps = codes if zero_point is None else codes.float() - spread(zero_point, codes, block)
     return steps * spread(scale, codes, block)
+
+
+def dynamic_qparams(x: Tensor, number_format: NumberFormat) -> QParams:
+    """Those that span each block of ``x`` itself."""
+    low, high = extremes(x, number_format.block)
+    return choose_qparams(low.clamp_max(0), high.clamp_min(0), number_format)
+
+
+def fake_quantize_dynamically(x: Tensor, number_format: NumberFormat) -> Tensor:
+    """Nothing is clipped, so the whole gradient goes through."""
+    if not (x.is_floating_point() and x.numel()):
+        return x
+    exact = x.detach().float()
+    rounded = fake_quantize(exact, dynamic_qparams(exact, number_format), number_format)
+    return StraightThrough.apply(x, rounded.to(x.dtype))

@@ -16,6 +16,7 @@ from fxquant.layers.state import State, is_on_host
 from fxquant.layers.weighted import LayerCall, Options, compute
 from fxquant.spec.layout import Layout
 from fxquant.spec.number_format import PER_CHANNEL, IntegerType, NumberFormat, Rounding
+from fxquant.util.torch_private import buffer_table
 
 # In a captured graph these two stay whole, for a back end to translate.
 _LIBRARY = torch.library.Library("fxquant", "DEF")
@@ -144,6 +145,12 @@ class IntegerLayer(State):
         self.register_buffer("scale", qparams.scale.clone())
         self.register_buffer("zero_point", zero_point)
         self.register_buffer("bias", None if bias is None else bias.detach().float().clone())
+        if (factors := call.own_factors()) is not None:
+            self.register_buffer("smoothing", factors[: rows.shape[1]].clone())
+
+    def own_factors(self) -> Tensor | None:
+        """They are in the columns of the codes, and the layer takes them out again."""
+        return buffer_table(self).get("smoothing")
 
     def extra_repr(self) -> str:
         return (
@@ -174,7 +181,7 @@ class IntegerLayer(State):
     ) -> Tensor:
         """A Python forward passes its quantizer, and a ``bias`` that it may have computed."""
         if self.layout.kind == "embedding":
-            return self._look_up(x)
+            return smoothed(self._look_up(x), self.own_factors(), -1)
         if self.is_folded and x.dim() != self.layout.rank:
             raise ModelError(
                 f"{self.name} has a BatchNorm folded in, which needs inputs of {self.layout.rank} "
@@ -193,7 +200,13 @@ class IntegerLayer(State):
                 bias = rounded_bias(bias, self.scale, input_scale, self.format.bias_bits)
         if bias is not None:
             bias = cast(bias if outputs is None else bias[outputs], x.dtype)
-        return self.run(x, bias, outputs, options)
+        return self.run(self.kernel_input(x), bias, outputs, options)
+
+    def kernel_input(self, x: Tensor) -> Tensor:
+        x = smoothed(x, self.own_factors(), -1)
+        if self.format.dynamic_input is None:
+            return x
+        return affine.fake_quantize_dynamically(x, self.format.dynamic_input)
 
     def run(
         self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options

@@ -50,18 +50,10 @@ class Quantizer(State):
 
     def smoothing_factors(self) -> Tensor | None:
         """None if there are known to be none."""
-        if (smoothing := self.own("smoothing")) is None:
-            return None
-        weight = smoothing[-1]
-        if is_on_host(smoothing):
-            return smoothing[:-1] / weight if weight.item() > 0 else None
-        return torch.where(weight > 0, smoothing[:-1] / weight, 1.0)
+        return state.factors_in(self.own("smoothing"))
 
     def set_smoothing(self, factors: Tensor | None) -> None:
-        if self.smoothing is not None:
-            self.smoothing.fill_(factors is not None)
-            if factors is not None:
-                self.smoothing[: len(factors)] = factors
+        state.store_factors(self.smoothing, factors)
 
     @property
     def is_calibrated(self) -> bool:

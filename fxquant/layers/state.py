@@ -55,3 +55,20 @@ def select(flag: Flag, if_true: Tensor, if_false: Tensor) -> Tensor:
     if isinstance(flag, Tensor):
         return torch.where(flag, if_true, if_false)
     return if_true if flag else if_false
+
+
+def factors_in(weighted: Tensor | None) -> Tensor | None:
+    """Of smoothing factors that are stored with their weight last. None if known to be unset."""
+    if weighted is None:
+        return None
+    weight = weighted[-1]
+    if is_on_host(weighted):
+        return weighted[:-1] / weight if weight.item() > 0 else None
+    return torch.where(weight > 0, weighted[:-1] / weight, 1.0)
+
+
+def store_factors(weighted: Tensor | None, factors: Tensor | None) -> None:
+    if weighted is not None:
+        weighted.fill_(factors is not None)
+        if factors is not None:
+            weighted[: len(factors)] = factors

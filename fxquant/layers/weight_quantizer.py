@@ -14,7 +14,7 @@ from fxquant.layers.affine import QParams, StraightThrough, per_row
 from fxquant.layers.state import LEAST_WEIGHT, Flag, State
 from fxquant.spec.formats import WeightFormat
 from fxquant.spec.layout import Layout
-from fxquant.util.torch_private import parameter_table, unsaved_buffers
+from fxquant.util.torch_private import buffer_table, parameter_table, unsaved_buffers
 
 # With so few codes, a range out to the largest weight wastes most of them. In multiples of the RMS:
 REACH = {1: 0.8, 2: 1.2, 3: 2.1, 4: 2.9}
@@ -57,6 +57,21 @@ class WeightQuantizer(State):
 
     def extra_repr(self) -> str:
         return f"{self.name}, bits={self.format.bits}"
+
+    def reserve_smoothing(self, columns: int) -> None:
+        """For a layer with no input quantizer: its columns are multiplied by factors of its own."""
+        if buffer_table(self).get("smoothing") is None:
+            self.register_buffer("smoothing", self.fitted.new_zeros(columns + 1))
+
+    @property
+    def can_smooth(self) -> bool:
+        return buffer_table(self).get("smoothing") is not None
+
+    def smoothing_factors(self) -> Tensor | None:
+        return state.factors_in(buffer_table(self).get("smoothing"))
+
+    def set_smoothing(self, factors: Tensor | None) -> None:
+        state.store_factors(buffer_table(self).get("smoothing"), factors)
 
     def without_keys(self) -> Self:
         """For a weight that a graph meets after preparation, when the keys are fixed."""
@@ -103,6 +118,7 @@ class WeightQuantizer(State):
     def reset(self) -> None:
         for tensor in (self.fitted, self.offsets, *self.parameters()):
             tensor.detach().zero_()
+        self.set_smoothing(None)
 
     def set_log_clip(self, values: Tensor) -> None:
         if self.log_clip is None:

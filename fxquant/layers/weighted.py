@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -66,14 +66,34 @@ class LayerCall:
     options: Options = field(default_factory=dict)
     input: Tensor = field(default=None)  # type: ignore[assignment]  # unless read from a graph
 
+    def own_factors(self) -> Tensor | None:
+        """Those that the layer itself takes out of its input, or out of a table's rows."""
+        is_matrix = self.layer.layout.kind in ("linear", "embedding")
+        is_own = is_matrix and self.input_quantizer is None
+        return self.layer.quantizer.smoothing_factors() if is_own else None
+
     def input_factors(self) -> Tensor | None:
+        """What the weight's columns are multiplied by."""
         quantizer = self.input_quantizer if self.is_smoothed else None
-        return None if quantizer is None else quantizer.smoothing_factors()
+        return self.own_factors() if quantizer is None else quantizer.smoothing_factors()
+
+    def kernel_input(self) -> Tensor:
+        """While quantizing, what the rounded rows are multiplied with."""
+        quantizer, x = self.layer.quantizer, self.input
+        if self.layer.layout.kind == "embedding":
+            return x
+        x = smoothed(x, self.own_factors(), -1)
+        if quantizer.format.dynamic_input is None or not quantizer.is_rounding:
+            return x
+        return affine.fake_quantize_dynamically(x, quantizer.format.dynamic_input)
 
     def output_factors(self) -> Tensor | None:
         return None if self.equalizer is None else self.equalizer.smoothing_factors()
 
     def smoothed_input(self, x: Tensor) -> Tensor:
+        """A float input, as the rows expect it."""
+        if self.layer.layout.kind == "embedding":
+            return x
         return smoothed(x, self.input_factors(), self.layer.layout.channel_axis)
 
     def smoothed_output(self, y: Tensor) -> Tensor:
@@ -188,7 +208,11 @@ class Layer(Stored, nn.Module):
             if mean is not None:
                 mean.add_(share * bias.detach())
                 bias = None
+        if (x := call.kernel_input()) is not call.input:
+            call = replace(call, input=select(quantizing, x, call.input))
         y = self._output(call, (weight, bias), folds, outputs)
+        if self.layout.kind == "embedding" and (factors := call.own_factors()) is not None:
+            return select(quantizing, smoothed(y, factors, -1), y)
         if folds or call.equalizer is None:
             return y
         return select(quantizing, call.smoothed_output(y), y)
@@ -228,7 +252,7 @@ class Layer(Stored, nn.Module):
         quantizer, norm, before = self.quantizer, call.norm, call.input_quantizer
         if self.switches.is_held_off or not quantizer.is_rounding:
             return None
-        if call.equalizer is not None or call.input.is_complex():
+        if call.equalizer is not None or call.input.is_complex() or quantizer.can_smooth:
             return None
         dtype, kind = call.weight.dtype, "cuda" if call.weight.is_cuda else "cpu"
         if dtype is torch.float32 and torch.is_autocast_enabled(kind):
@@ -286,7 +310,10 @@ class Layer(Stored, nn.Module):
             exact_rows = exact_rows * per_row(batch_norm.factor_of(call.norm), exact_rows)
             exact_bias = batch_norm.folded_bias(exact_bias, call.norm)
         has_own_gradient = (
-            self.quantizer.format.learned or call.is_smoothed or call.equalizer is not None
+            self.quantizer.format.learned
+            or self.quantizer.can_smooth
+            or call.is_smoothed
+            or call.equalizer is not None
         )
 
         def choose(rounded: Tensor, exact: Tensor) -> Tensor:
@@ -303,5 +330,6 @@ class Layer(Stored, nn.Module):
         """For an op that reads a weight in its own way."""
         if (quantizing := self.switches.read()[0]) is False or not self.quantizer.is_rounding:
             return weight
-        rounded = self.layout.from_rows(LayerCall(self, weight).fake_rows()).to(weight.dtype)
-        return select(quantizing, rounded, weight)
+        rows = (call := LayerCall(self, weight)).fake_rows()
+        rows = smoothed(rows, call.own_factors(), -1)
+        return select(quantizing, self.layout.from_rows(rows).to(weight.dtype), weight)

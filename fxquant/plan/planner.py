@@ -105,9 +105,9 @@ class _Planner:
                 if is_cause or not reason
                 else Reason(reason.code, f"{reason.text}; {miss.text}")
             )
-        is_integer = (
-            status == "quantized" and unit.is_one_kernel and unit.role is not Role.WEIGHTS_ONLY
-        )
+        is_integer = status == "quantized" and unit.is_one_kernel
+        if unit.role is Role.WEIGHTS_ONLY:
+            is_integer &= unit.rounds_own_input and node is unit.main
         pattern, group = unit.pattern or facts(node).rewritten_by, None
         if unit.pattern:
             self.plan.used_patterns.add(unit.pattern)
@@ -303,7 +303,7 @@ class _Planner:
         edge = self.plan.edges.get(user, {}).get(source)
         self.plan.layers[node] = LayerPlan(
             records.layout_of(node),
-            WeightFormat.of(precision, self.context.target),
+            WeightFormat.of(precision, self.context.target, op.kind),
             unit.folds.get(node),
             edge.quantizer if edge and edge.action != "dequantize" else None,
             facts(node).weight_shape or (),

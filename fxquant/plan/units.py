@@ -13,6 +13,7 @@ from fxquant.plan.context import Context
 from fxquant.plan.eligibility import obstacle
 from fxquant.plan.fusing import Fusing, main_node
 from fxquant.spec.config import Precision
+from fxquant.spec.formats import WeightFormat
 from fxquant.spec.targets import OpSupport
 
 
@@ -36,6 +37,7 @@ class Unit:
     reason: Reason | None = None
     folds: dict[fx.Node, fx.Node] = field(default_factory=dict)
     is_one_kernel: bool = True
+    rounds_own_input: bool = False  # of weights only: the kernel is an integer one all the same
 
     @property
     def main(self) -> fx.Node:
@@ -94,7 +96,7 @@ def split(graph: fx.Graph, module: nn.Module, context: Context) -> Units:
 
 def _force(unit: Unit, missing_kernel: Reason | None) -> None:
     """The user asked for quantizers around these ops and none inside, whatever the target has."""
-    if unit.precision is not None and unit.precision.activation_bits is not None:
+    if unit.precision is not None and unit.precision.has_static_activations:
         unit.role, unit.support, unit.is_one_kernel = Role.LAYER, OpSupport(), not missing_kernel
         unit.reason = missing_kernel and Reason.of(
             ReasonCode.FLOAT_BETWEEN_QUANTIZERS, reason=missing_kernel.text
@@ -121,13 +123,15 @@ def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
             unit.reason = Reason.of(
                 ReasonCode.UNSUPPORTED_WITH_INTEGER_WEIGHTS, reason=unsupported.text
             )
-        elif op.kind == "embedding" or precision.activation_bits is None:
+        elif op.kind == "embedding" or not precision.has_static_activations:
             unit.role, unit.reason = Role.WEIGHTS_ONLY, Reason.of(ReasonCode.WEIGHTS_ONLY)
+            if WeightFormat.of(precision, context.target, op.kind).dynamic_input:
+                unit.rounds_own_input, unit.reason = True, None
     elif unsupported:
         unit.reason = unsupported
     elif support.support == "passthrough":
         unit.role = Role.PASSTHROUGH
-    elif precision.activation_bits is None:
+    elif not precision.has_static_activations:
         unit.reason = Reason.of(ReasonCode.CONFIG_IS_WEIGHTS_ONLY)
     elif rule:
         known = rule.name in context.target.kernels

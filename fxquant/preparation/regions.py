@@ -93,7 +93,8 @@ def _weights_of(module: nn.Module, path: str, context: Context) -> list[Weight]:
             is_declared = rule is not None or (
                 "weight" in name and is_matrix and not name.endswith(_HOOKED)
             )
-            weights.append(
-                Weight(full_path, module, WeightFormat.of(precision, context.target), is_declared)
-            )
+            kind = "linear" if parameter.dim() == 2 else f"conv{min(parameter.dim() - 2, 3)}d"
+            kind = "embedding" if isinstance(module, nn.Embedding) else kind
+            number_format = WeightFormat.of(precision, context.target, kind)
+            weights.append(Weight(full_path, module, number_format, is_declared))
     return weights

@@ -1,5 +1,7 @@
 """Python code may call any layer, or use any weight, by itself. This keeps quantizers for that."""
 
+from torch import nn
+
 from fxquant.plan.context import Context
 from fxquant.prepared.store import Store
 from fxquant.prepared.weights import Weight
@@ -12,8 +14,13 @@ def reserve(weight: Weight, store: Store, context: Context) -> None:
     if tensor is None or precision is None:  # it has been pruned or parametrized since
         return
     groups = groups if isinstance(groups, int) else 1
-    store.provide_weight_quantizer(weight.name, weight.format, tensor.shape, groups)
-    if precision.activation_bits is None:
+    quantizer = store.provide_weight_quantizer(weight.name, weight.format, tensor.shape, groups)
+    is_table = isinstance(weight.owner, nn.Embedding)  # which may be tied to a smoothed layer
+    can_smooth = is_table or weight.format.dynamic_input or not weight.format.codes.block.spans_rows
+    if can_smooth and context.rules.balances_channels:
+        # Any other weight may be read with either axis for its input.
+        quantizer.reserve_smoothing(tensor.shape[1] if is_table else max(tensor.shape))
+    if not precision.has_static_activations:
         return
     ends = ["input", "output"]
     if weight.attribute == "in_proj_weight":  # attention's keys and values are inputs too

@@ -33,6 +33,7 @@ _CONFIG_KEYS = (
     *("weight_bits", "activation_bits", "bias_bits", "per_channel", "symmetric_weights"),
     *("symmetric_activations", "learn_ranges", "overrides", "keep_float"),
 )
+_LATER_CONFIG_KEYS = ("group_size", "dynamic_activations")  # they count only when set
 _NUMBER_FORMAT_KEYS = (
     *("weight_limit", "depthwise_weight_limit", "per_channel", "signed_activations"),
     *("symmetric_activations", "power_of_two_scales", "rounding", "bias_bits"),
@@ -49,11 +50,12 @@ class Header(NamedTuple):
 
 def describe(target: Target, config: Config, decisions: Decisions | None) -> Header:
     settings = config.to_dict()
+    later = [{key: settings[key]} for key in _LATER_CONFIG_KEYS if settings[key]]
     return Header(
         "converted" if decisions is None else "prepared",
         target.name,
         _digest([getattr(target, key) for key in _NUMBER_FORMAT_KEYS]),
-        _digest([settings[key] for key in _CONFIG_KEYS]),
+        _digest([settings[key] for key in _CONFIG_KEYS] + later),
         decisions,
     )
 

@@ -94,6 +94,7 @@ class Store(State, Attachment):
                 (earlier.format, earlier.shape, earlier.rows) == (new.format, new.shape, new.rows)
             )
             if is_same:
+                earlier.register_buffer("smoothing", None)  # type: ignore[union-attr]
                 return earlier  # type: ignore[return-value]
             return new if self.is_open else new.without_keys().to(self.header.device)
 

@@ -30,9 +30,16 @@ class Precision(Stored):
     symmetric_weights: bool | None = None  # symmetric, except in guided training
     symmetric_activations: bool = False
     learn_ranges: bool = False
+    group_size: int | None = field(default=None, kw_only=True)
+    dynamic_activations: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         settings.check_fields(self, "config")
+
+    @property
+    def has_static_activations(self) -> bool:
+        """Whether activations have quantizers, whose ranges come from calibration or training."""
+        return self.activation_bits is not None and not self.dynamic_activations
 
 
 @dataclass(frozen=True)
@@ -50,9 +57,14 @@ class Config(Precision):
         symmetric_weights: By default they are, except in guided training.
         symmetric_activations: Fix each zero point at the middle code.
         learn_ranges: Learn the ranges, as in LSQ, in place of a moving average.
+        group_size: A scale for each so many inputs of a row, in linear layers and embeddings.
+        dynamic_activations: Range each token at run time, before a linear layer. That needs no
+            calibration, and all else stays in float.
         overrides: From a selector to any of the settings above, or to "float". Later ones win.
         keep_float: Selectors of layers to leave in float.
         keep_python: Selectors of modules whose forward is not to be traced.
+        range_method: The ``method`` with which ``quantize`` calibrates.
+        refine: Whether ``quantize`` also runs ``refine``.
         file: Where it was read from, for messages.
 
     Raises:
@@ -69,6 +81,8 @@ class Config(Precision):
     keep_float: Sequence[Any] = ()
     keep_python: Sequence[Any] = ()
     file: str | None = field(default=None, compare=False, repr=False)
+    range_method: Literal["mse", "percentile", "minmax"] = field(default="mse", kw_only=True)
+    refine: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -102,6 +116,8 @@ class Config(Precision):
             return selector if isinstance(selector, str) else TYPE_PREFIX + selector.__name__
 
         return {name: getattr(self, name) for name in settings.field_names(Precision)} | {
+            "range_method": self.range_method,
+            "refine": self.refine,
             "keep_float": [*map(named, self.keep_float)],
             "keep_python": [*map(named, self.keep_python)],
             "overrides": {named(key): value for key, value in self.overrides.items()},

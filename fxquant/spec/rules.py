@@ -53,3 +53,13 @@ class Rules(Stored):
     def defers_to_run_time(self) -> bool:
         """Whether a graph can hold branches, loops and breaks. Without, the forward is Python."""
         return self.version >= 2
+
+    @property
+    def balances_channels(self) -> bool:
+        """Whether factors can move between all layers, and not only as in ``plan/smoothing.py``."""
+        return self.version >= 2
+
+    @property
+    def spares_fragile_values(self) -> bool:
+        """Whether the operands of a norm or a log, and a gated linear unit, stay in float."""
+        return self.version >= 2
