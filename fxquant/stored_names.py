@@ -74,6 +74,7 @@ NAMES = {
     "mul": "layers.ops:Mul",
     "cat": "layers.ops:Cat",
     "dequantize": "layers.ops:Dequantize",
+    "unsmooth": "layers.ops:Unsmooth",
     "gated": "layers.ops:Gated",
     "functional norm": "layers.norm:FunctionalNorm",
     "python call": "prepared.interception:PythonCall",

@@ -134,6 +134,10 @@ class ReasonCode(StoredEnum, enum.Enum):
     UNUSED_FIXED_RANGE = "no integer op takes its result, which rounding would only blur"
     UNUSED_CAT = "no integer op takes its result, and its parts may have very different ranges"
     BETWEEN_FLOAT_OPS = "it lies between float ops, where integers would only add boundaries"
+    FEEDS_LOG = "its result goes into a log, which magnifies the rounding of small values"
+    FEEDS_DIVISOR = "its result goes into a divisor, as in a norm, which magnifies its rounding"
+    APPLIES_NORM = "an operand is a reciprocal, as in a norm, whose values one range cannot hold"
+    GATED_UNIT = "it is part of a gated linear unit, whose products one range cannot hold"
 
     NOT_FUSED = "not fused as {pattern}: {reason}"
     SHARED_RESULT = "{kind} output has {count} users"

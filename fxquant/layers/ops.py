@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning
 from fxquant.layers.kernels import activations
-from fxquant.layers.quantizer import Quantizer
+from fxquant.layers.quantizer import Quantizer, smoothed
 from fxquant.layers.state import Flag, select
 from fxquant.stored import Stored
 
@@ -48,6 +48,19 @@ class Dequantize(Stored, nn.Module):
 
     def forward(self, x: Any) -> Any:
         return x
+
+
+class Unsmooth(Stored, nn.Module):
+    """Takes a quantizer's smoothing out of a value, for an op that cannot make up for it."""
+
+    def forward(self, x: Any, quantizer: Any, axis: int) -> Any:
+        if not isinstance(quantizer, Quantizer):  # converted
+            factors = getattr(quantizer, "smoothing", None)
+            return x if factors is None else smoothed(x, 1 / factors, axis)
+        quantizing, factors = quantizer.switches.read()[0], quantizer.smoothing_factors()
+        if quantizing is False or factors is None:
+            return x
+        return select(quantizing, smoothed(x, 1 / factors, axis), x)
 
 
 class UnseenArm(Stored, nn.Module):
