@@ -134,6 +134,18 @@ class WeightQuantizer(State):
         self._set(REFINED + layout.transposed, self.offsets, offsets.flatten())
         self.offsets[-1] = offsets.any()
 
+    def take_roundings(self, other: "WeightQuantizer") -> None:
+        """Copy the clips and offsets of one with the same weight and codes. Corrections stay."""
+        if other is self:
+            return
+        if other.log_clip is None:
+            clips = other.fitted[HEAD + other.rows :] / other.fitted[CLIP].clamp_min(LEAST_WEIGHT)
+        else:
+            clips = other.log_clip.detach()
+        self.set_log_clip(clips)
+        self.fitted[REFINED:HEAD] = other.fitted[REFINED:HEAD]
+        self.offsets.copy_(other.offsets)
+
     def scale_rows(self, factor: Tensor) -> None:
         """Follow a weight whose rows have been multiplied, as by merging a BatchNorm into it."""
         self.fitted[HEAD : HEAD + len(factor)].mul_(factor)
