@@ -44,6 +44,8 @@ if TYPE_CHECKING:
     from fxquant.spec.targets import Target
     from fxquant.testing import check_pattern
     from fxquant.training.guided import GuidedTraining
+    from fxquant.tuning.one_call import quantize
+    from fxquant.tuning.outcome import Outcome
     from fxquant.tuning.search import search_precision
 
 # Imported on first use, so that `fxquant-inspect --help` does not wait for torch.
@@ -54,6 +56,8 @@ _HOMES = {
     "prepared.control": ["Schedule", "disabled", "freeze", "range_parameters"],
     "conversion": ["convert"],
     "analysis.comparison": ["Comparison", "compare"],
+    "tuning.one_call": ["quantize"],
+    "tuning.outcome": ["Outcome"],
     "tuning.search": ["search_precision"],
     "deployment.protocol": ["Backend", "BackendJob"],
     "deployment": ["export", "lower"],
@@ -90,6 +94,7 @@ __all__ = [
     "MissingExtraError",
     "ModelError",
     "NotCalibratedError",
+    "Outcome",
     "OverflowWarning",
     "PatternError",
     "PatternWarning",
@@ -114,6 +119,7 @@ __all__ = [
     "load",
     "load_patterns",
     "lower",
+    "quantize",
     "range_parameters",
     "refine",
     "register",

@@ -122,7 +122,8 @@ class MissingExtraError(Error, ImportError):
 class AccuracyWarning(UserWarning):
     """Quantization has ruined the outputs, or an example lies far outside the ranges.
 
-    ``calibrate``, ``export`` and ``lower`` give it, also if they could not compare with float.
+    ``quantize``, ``calibrate``, ``export`` and ``lower`` give it, also if they could not compare
+    with float. ``quantize`` gives it too if it cannot meet its goal.
 
     Example:
         >>> import warnings, fxquant

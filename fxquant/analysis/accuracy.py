@@ -98,6 +98,13 @@ def warn_if_ruined_by_calibration(
             _warn_of_ruin(where, fidelity, census, quick, 0, budget)
 
 
+def warn_if_trials_show_ruin(trials: Trials, where: str) -> None:
+    with _saying_if_incomparable(f"on {where}"):
+        fidelity, census = _with_census(trials)
+        if fidelity.is_ruined():
+            _warn_of_ruin(where, fidelity, census, _repeatable(trials, fidelity), 0)
+
+
 def _with_census(trials: Trials) -> tuple[Fidelity, Census]:
     census = Census(trials.store, trials.guesses_weights)
     return trials.fidelity(watch=census), census
@@ -169,11 +176,10 @@ def _warn_of_ruin(
     else:
         text.append(f"To blame: {each}.")
     text += _remedies(sites, census)
-    if is_spread:
-        text.append("fxquant.search_precision finds the layers that need more bits, or float.")
-    else:
+    text.append("fxquant.quantize(model, loader, min_sqnr=...) repairs a model by itself.")
+    if not is_spread:
         layers = list(dict.fromkeys(glob.escape(name) for site in sites for name in site.layers))
-        text.append(f"To keep them in float, prepare with fxquant.Config(keep_float={layers!r}).")
+        text.append(f"To keep those layers in float, use fxquant.Config(keep_float={layers!r}).")
     warn(AccuracyWarning(" ".join(text)))
 
 

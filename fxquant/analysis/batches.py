@@ -83,11 +83,17 @@ def without_ddp(model: nn.Module, forward: Forward | None) -> nn.Module:
 def feed(model: nn.Module, batch: Any, forward: Forward | None, index: int) -> Any:
     if forward is not None:
         return forward(model, batch)
-    root = (parts := parts_of(model, "calibrate")).root
-    device = next(itertools.chain(root.parameters(), root.buffers())).device
-    args, kwargs = map_tensors(
-        _arguments(parts.regions[""].__signature__, batch), lambda tensor: tensor.to(device)
-    )
+    parts = parts_of(model, "calibrate")
+    return feed_as(model, parts.root, parts.regions[""].__signature__, batch, index)
+
+
+def feed_as(
+    model: nn.Module, root: nn.Module, signature: inspect.Signature, batch: Any, index: int
+) -> Any:
+    """Call ``model``, which is ``root`` or a wrapper of it, with what ``signature`` asks for."""
+    args, kwargs = _arguments(signature, batch)
+    if (own := next(itertools.chain(root.parameters(), root.buffers()), None)) is not None:
+        args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to(own.device))
     try:
         return model(*args, **kwargs)
     except Error:

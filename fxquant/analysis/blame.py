@@ -4,6 +4,7 @@ The noise at a quantizer itself would not tell: a logarithm further on can make 
 """
 
 import functools
+import heapq
 import math
 from collections.abc import Callable, Sequence
 
@@ -11,7 +12,7 @@ from fxquant.analysis.fidelity import Fidelity
 from fxquant.analysis.sites import Site
 from fxquant.analysis.trials import Trials
 
-_MOST_CULPRITS = 3
+_MOST_CULPRITS, _SPLITS_PER_DOUBLING = 3, 3
 Blame = tuple[Site, Fidelity]  # with what that site alone leaves of the outputs
 
 
@@ -57,6 +58,31 @@ def _most_harmful(
         else:
             sites, noise = sites[middle:], noise - _noise(first)
     return sites[0]
+
+
+def noise_by_site(trials: Trials, kinds: Sequence[Sequence[Site]]) -> dict[str, float]:
+    """The noise that each site adds to the outputs, over their power, by its attribute.
+
+    It halves the noisiest group, starting from ``kinds``, for a number of trials that grows with
+    the logarithm of the number of sites. The sites of a group that is left share its noise.
+    """
+    groups: list[tuple[float, list[str]]] = []  # a heap, with the noise negated
+    found: dict[str, float] = {}
+
+    def measure(group: list[str]) -> None:
+        noise = math.pow(10, -trials.decibels(frozenset(group)) / 10)
+        found.update(dict.fromkeys(group, noise / len(group)))
+        if len(group) > 1:
+            heapq.heappush(groups, (-noise, group))
+
+    for sites in filter(None, kinds):
+        measure([site.attribute for site in sites])
+    for _ in range(_SPLITS_PER_DOUBLING * len(found).bit_length()):
+        if groups:
+            _, group = heapq.heappop(groups)
+            measure(group[: len(group) // 2])
+            measure(group[len(group) // 2 :])
+    return found
 
 
 def _noise(fidelity: Fidelity) -> float:

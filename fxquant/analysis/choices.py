@@ -47,6 +47,16 @@ class Recording(_Watcher):
         return choice
 
 
+class Last(_Watcher):
+    """Keeps the values on which the latest choice was made."""
+
+    operand: Tensor | None = None
+
+    def choose(self, site: Hashable, operand: Tensor, choice: Tensor) -> Tensor:
+        self.operand = operand
+        return choice
+
+
 class Replay(_Watcher):
     def __init__(self, choices: Choices) -> None:
         super().__init__()

@@ -1,7 +1,6 @@
 """``compare``: how much noise each layer adds, and how much has built up by then."""
 
 import dataclasses
-import math
 import os
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ from typing import Any, BinaryIO
 
 from torch import Tensor, nn
 
-from fxquant.analysis import batches
+from fxquant.analysis import batches, fidelity
 from fxquant.analysis.listening import evaluating, listening
 from fxquant.errors import MissingExtraError, NotCalibratedError
 from fxquant.layers.affine import fake_quantize
@@ -22,7 +21,6 @@ from fxquant.util import files, interrupts, terminal
 from fxquant.util.values import tensors_in
 
 _MAKER = "fxquant"
-_NO_NOISE_DB = 200.0
 
 
 @dataclass(frozen=True)
@@ -41,7 +39,7 @@ class Comparison(Stored):
     Args:
         layers: Each with its ``name``, ``alone_db``, ``accumulated_db``, ``clipped`` and
             ``weights``; the worst first.
-        output_db: The SQNR of the model's output.
+        output_db: The SQNR of the model's output, without values that are masked by infinity.
 
     Example:
         >>> import torch, fxquant
@@ -108,14 +106,13 @@ class _Ratio:
         self.signal = self.noise = 0.0
 
     def add(self, exact: Tensor, rounded: Tensor) -> None:
-        if exact.shape == rounded.shape and (exact.is_floating_point() or exact.is_complex()):
-            self.signal += exact.abs().float().square().sum().item()
-            self.noise += (exact - rounded).abs().float().square().sum().item()
+        is_float = exact.is_floating_point() or exact.is_complex()
+        if is_float and exact.shape == rounded.shape and exact.numel():
+            signal, noise = fidelity.row_powers(exact, rounded).sum(0).tolist()
+            self.signal, self.noise = self.signal + signal, self.noise + noise
 
     def decibels(self) -> float:
-        if not self.noise:
-            return _NO_NOISE_DB
-        return 10 * math.log10(max(self.signal, 1e-30) / self.noise)
+        return fidelity.decibels(self.signal, self.noise)
 
 
 class _Tally:

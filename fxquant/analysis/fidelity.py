@@ -59,6 +59,46 @@ def worst_fidelity(
     return min(found, key=lambda each: each.rank, default=None)
 
 
+def worst_decibels(
+    exact: Sequence[Sequence[Tensor]], rounded: Sequence[Sequence[Tensor]]
+) -> float | None:
+    """The worst output's SQNR: over all calls, or of its median sample if that is lower.
+
+    None if no shapes agree.
+    """
+    powers: dict[int, list[Tensor]] = {}
+    for wanted, got in zip(exact, rounded, strict=True):
+        for index, (a, b) in enumerate(zip(wanted, got, strict=False)):
+            if a.shape == b.shape and a.numel():
+                powers.setdefault(index, []).append(row_powers(a, b))
+    outputs = [torch.cat(each) for each in powers.values()]
+    pairs = (pair for rows in outputs for pair in (rows.sum(0), rows.median(0).values))
+    return min((decibels(*pair.tolist()) for pair in pairs), default=None)
+
+
+def row_powers(exact: Tensor, rounded: Tensor) -> Tensor:
+    """For each row, the sums of squares of signal and noise, without masked values: (rows, 2)."""
+    exact, rounded = _unmasked(_rows(exact), _rows(rounded))
+    unit = exact.abs().max().clamp_min(1e-30)  # or the squares might overflow
+    norms = torch.stack([(x / unit).norm(dim=1) for x in (exact, rounded - exact)], dim=1)
+    return (norms.cpu().double() * unit.item()).square().nan_to_num(math.inf, math.inf)
+
+
+def decibels(signal: float, noise: float) -> float:
+    """Always finite, so that it can be stored and drawn."""
+    if not noise:
+        return _NO_NOISE_DB
+    return min(10 * math.log10(max(signal / noise, 1e-20)), _NO_NOISE_DB)
+
+
+def _unmasked(exact: Tensor, rounded: Tensor) -> tuple[Tensor, Tensor]:
+    """With zeros where the float output is masked, as logits are by minus infinity or the like."""
+    if exact.abs().max() < 1e9:
+        return exact, rounded
+    is_masked = ~exact.isfinite() | ((exact.abs() >= 1e9) & exact.isclose(rounded, rtol=1e-6))
+    return exact.masked_fill(is_masked, 0), rounded.masked_fill(is_masked, 0)
+
+
 def _rows(x: Tensor) -> Tensor:
     x = x.to_dense()
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
@@ -67,12 +107,9 @@ def _rows(x: Tensor) -> Tensor:
 
 def _fidelity(exact: Tensor, rounded: Tensor) -> Fidelity:
     """Medians over the samples, so that one huge sample cannot speak for all."""
-    if not exact.abs().max() < 1e9:
-        # As logits are, by minus infinity or the like.
-        is_masked = ~exact.isfinite() | ((exact.abs() >= 1e9) & exact.isclose(rounded, rtol=1e-6))
-        exact, rounded = exact.masked_fill(is_masked, 0), rounded.masked_fill(is_masked, 0)
-        if (largest := exact.abs().max()) >= 1e9:  # the squares would overflow
-            exact, rounded = exact / largest, rounded / largest
+    exact, rounded = _unmasked(exact, rounded)
+    if (largest := exact.abs().max()) >= 1e9:  # the squares would overflow
+        exact, rounded = exact / largest, rounded / largest
     whole = _of_all(exact, rounded)
     columns = (_of_all(exact[:, [i]], rounded[:, [i]]) for i in _small_columns(exact))
     lost = [column for column in columns if column.decibels < _LOST_DB]

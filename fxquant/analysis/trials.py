@@ -2,15 +2,17 @@
 
 import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fxquant.analysis import choices
-from fxquant.analysis.fidelity import Fidelity, worst_fidelity
+from fxquant.analysis.fidelity import Fidelity, worst_decibels, worst_fidelity
 from fxquant.errors import first_line
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.layers.quantizer import Quantizer
@@ -27,7 +29,10 @@ from fxquant.util.values import tensors_in
 Call = Callable[[nn.Module], Any]  # calls the model on some inputs, and can do so again
 # Sees a call of one of the store's modules: its attribute, itself, the arguments and the result.
 Watch = Callable[[str, Any, tuple[Any, ...], dict[str, Any], Any], None]
+T = TypeVar("T")
+_Outputs = Sequence[Sequence[Tensor]]  # of each call
 _FEWEST_VALUES, _REPEATS_MARGIN = 3, 6.0
+_MOST_VALUES = 1 << 21  # that are kept of one output
 _NORM_VALUES = 4096  # of a row; a language model's logits are far more
 _ROUNDERS = (Quantizer, FixedQuantizer, WeightQuantizer)
 
@@ -42,9 +47,14 @@ class Trials:
     If nothing has ever judged those, each is moved within its step, to where float may have been.
     """
 
-    def __init__(self, root: nn.Module, calls: Sequence[Call], shares_copy: bool = False) -> None:
-        """With ``shares_copy`` it is quicker, but a model that keeps state will look noisy."""
-        self.root, self.calls = root, calls
+    def __init__(
+        self, root: nn.Module, calls: Sequence[Call], shares_copy: bool = False, thins: bool = False
+    ) -> None:
+        """With ``shares_copy`` it is quicker, but a model that keeps state will look noisy.
+
+        With ``thins`` it keeps only a sample of each large output, such as a decoder's logits.
+        """
+        self.root, self.calls, self.thins = root, calls, thins
         self.shares_copy, self.copy = shares_copy, root
         self.store = (parts := parts_of(root, "calibrate")).store
         self.guesses_weights = self.store.is_converted and _has_never_run(parts)
@@ -68,13 +78,26 @@ class Trials:
         self, rounding: Collection[str] | None = None, watch: Watch | None = None
     ) -> Fidelity:
         """With only the quantizers at these attributes of the store at work; by default all."""
+        return min(self._judged(worst_fidelity, rounding, watch), key=lambda each: each.rank)
+
+    def decibels(self, rounding: Collection[str] | None = None) -> float:
+        """As ``fidelity``, but the plain SQNR, to hold against a goal."""
+        return min(self._judged(worst_decibels, rounding, None))
+
+    def _judged(
+        self,
+        judge: Callable[[_Outputs, _Outputs], T | None],
+        rounding: Collection[str] | None,
+        watch: Watch | None,
+    ) -> list[T]:
+        """The outputs, and the values on which a choice would have gone otherwise."""
         replays = [choices.Replay(made) for made in self.choices]
         outputs = self._run(replays, rounding, watch)
-        if (found := worst_fidelity(self.reference, outputs)) is None:
+        if (found := judge(self.reference, outputs)) is None:
             raise Incomparable("no float output has the same shape with and without rounding")
         partings = [replay.parting for replay in replays if replay.parting]
-        before = worst_fidelity([p[:1] for p in partings], [p[1:] for p in partings])
-        return min(found, before or found, key=lambda each: each.rank)
+        before = judge([p[:1] for p in partings], [p[1:] for p in partings])
+        return [found] if before is None else [found, before]
 
     def repeats_itself(self) -> bool:
         return self.fidelity(()).margin > _REPEATS_MARGIN
@@ -107,7 +130,8 @@ class Trials:
                 for call, mode in zip(self.calls, modes, strict=True):
                     with mode:
                         result = call(model)
-                    outputs.append(list(last) if self.uses_last_layer else _floats_in(result))
+                    found = list(last) if self.uses_last_layer else _floats_in(result)
+                    outputs.append([*map(_thinned, found)] if self.thins else found)
         except Incomparable:
             raise
         except Exception as error:
@@ -119,6 +143,15 @@ def _floats_in(result: object) -> list[Tensor]:
     """A lone number, such as a loss, says too little."""
     tensors = tensors_in(result)
     return [t.clone() for t in tensors if t.dim() and (t.is_floating_point() or t.is_complex())]
+
+
+def _thinned(x: Tensor) -> Tensor:
+    if x.layout is not torch.strided or x.is_nested or x.numel() <= _MOST_VALUES:
+        return x
+    rows = x.reshape(len(x) if x.dim() > 1 else 1, -1)
+    # A stride with a factor of some axis would see the same few channels each time.
+    strides = itertools.count(math.ceil(x.numel() / _MOST_VALUES))
+    return rows[:, :: next(n for n in strides if math.gcd(n, rows.shape[1]) == 1)].clone()
 
 
 def row_norms(result: object) -> list[Tensor]:

@@ -12,6 +12,7 @@ from support.checks import Net, Small, images, sqnr
 from torch import nn
 
 import fxquant
+from fxquant.analysis import trials
 from fxquant.analysis.accuracy import warn_if_ruined
 from fxquant.analysis.choices import Replay
 from fxquant.analysis.fidelity import worst_fidelity
@@ -301,3 +302,12 @@ def test_more_data_pays_for_finding_more_culprits(repeats, named):
     model[1].weight.data[1:, 0] = 400
     text = told(calibrated, model, WIDE.split(8) * repeats)
     assert min(text.count("dB alone"), 2) == named
+
+
+def test_a_large_output_is_judged_on_a_sample_of_all_its_channels(monkeypatch):
+    prepared = calibrated(mlp(64), [x := X.view(4, 16, 16)]).eval()
+    whole = trials.Trials(prepared, calls := [lambda model: model(x)])
+    monkeypatch.setattr(trials, "_MOST_VALUES", 1024)
+    thin = trials.Trials(prepared, calls, thins=True)
+    assert thin.reference[0][0].equal(whole.reference[0][0].flatten(1)[:, ::5])
+    assert thin.decibels() == pytest.approx(whole.decibels(), abs=1)
