@@ -1,6 +1,8 @@
 """The other quantization tools, each used as its documentation suggests."""
 
+import contextlib
 import copy
+import io
 import logging
 import tempfile
 import warnings
@@ -19,7 +21,8 @@ def attempt(name: str, build: Callable[[], Any]) -> Any:
     except Exception as error:  # noqa: BLE001 - it is printed with the figures
         print(
             f"  {name} failed: {type(error).__name__}: "
-            f"{str(error).strip().partition(chr(10))[0][:110]}"
+            f"{str(error).strip().partition(chr(10))[0][:110]}",
+            flush=True,
         )
         return None
 
@@ -60,7 +63,7 @@ def onnxruntime_static(float_file: Path, batches: Sequence[Tensor]) -> Callable[
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "int8.onnx")
         quantization.quantize_static(
-            float_file,
+            _preprocessed(float_file),
             path,
             Reader(),
             per_channel=True,
@@ -68,6 +71,119 @@ def onnxruntime_static(float_file: Path, batches: Sequence[Tensor]) -> Callable[
             activation_type=quantization.QuantType.QUInt8,
         )
         return onnx_session(path)
+
+
+def _preprocessed(float_file: Path) -> Path:
+    """ONNX Runtime's quantizers take only constant weights, and its docs ask for this first."""
+    from onnxruntime.quantization import quant_pre_process
+
+    if not (path := float_file.with_suffix(".folded.onnx")).exists():
+        quant_pre_process(float_file, path, skip_symbolic_shape=True)  # the shapes are fixed
+    return path
+
+
+def onnxruntime_dynamic(float_file: Path) -> Callable[[Tensor], Tensor]:
+    """``quantize_dynamic``: per channel, with 7-bit weights, which do not saturate."""
+    from onnxruntime import quantization
+
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "int8.onnx")
+        quantization.quantize_dynamic(
+            _preprocessed(float_file), path, per_channel=True, reduce_range=True
+        )
+        return onnx_session(path)
+
+
+def onnxruntime_four_bits(float_file: Path, group_size: int) -> Callable[[Tensor], Tensor]:
+    """``MatMulNBitsQuantizer``, which leaves an embedding in float."""
+    from onnxruntime.quantization import matmul_nbits_quantizer as nbits
+
+    nbits.logger.setLevel(logging.ERROR)
+    quantizer = nbits.MatMulNBitsQuantizer(str(_preprocessed(float_file)), block_size=group_size)
+    quantizer.process()
+    with tempfile.TemporaryDirectory() as folder:
+        quantizer.model.save_model_to_file(path := str(Path(folder, "int4.onnx")))
+        return onnx_session(path)
+
+
+def _with_nncf(float_file: Path, function: str, **options: Any) -> Callable[[Tensor], Tensor]:
+    """Runs one of NNCF's functions on the OpenVINO model, and that in OpenVINO."""
+    import nncf
+    import openvino
+
+    nncf.set_log_level(logging.ERROR)
+    core = openvino.Core()
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "INFERENCE_PRECISION_HINT": "f32"}
+    with contextlib.redirect_stdout(io.StringIO()):  # its progress bars and tables
+        model = getattr(nncf, function)(core.read_model(float_file), **options)
+    compiled = core.compile_model(model, "CPU", settings)
+    return lambda x: torch.from_numpy(compiled(x.numpy())[0])
+
+
+def nncf_static(
+    float_file: Path, batches: Sequence[Tensor], is_transformer: bool
+) -> Callable[[Tensor], Tensor]:
+    import nncf
+
+    return _with_nncf(
+        float_file,
+        "quantize",
+        calibration_dataset=nncf.Dataset(batches, Tensor.numpy),
+        subset_size=len(batches),
+        model_type=nncf.ModelType.TRANSFORMER if is_transformer else None,
+    )
+
+
+def nncf_weights(
+    float_file: Path, group_size: int | None = None, batches: Sequence[Tensor] = ()
+) -> Callable[[Tensor], Tensor]:
+    """``compress_weights``: 8 bits; or in groups 4, but for the embedding and the last layer.
+
+    OpenVINO may then round the activations at run time, by its own defaults.
+    """
+    import nncf
+
+    options: dict[str, Any] = {}
+    if group_size:
+        options |= {"mode": nncf.CompressWeightsMode.INT4_ASYM, "group_size": group_size}
+    if batches:
+        options |= {"dataset": nncf.Dataset(batches, Tensor.numpy), "subset_size": len(batches)}
+        options |= {"awq": True, "scale_estimation": True}
+    return _with_nncf(float_file, "compress_weights", **options)
+
+
+def torchao_static(model: nn.Module, batches: Sequence[Tensor]) -> nn.Module:
+    """PT2E with the x86 quantizer. Without ``torch.compile`` it is a simulation."""
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+
+    quantizer = x86.X86InductorQuantizer()
+    quantizer.set_global(x86.get_default_x86_inductor_quantization_config())
+    program = torch.export.export(copy.deepcopy(model).eval(), (batches[0],))
+    prepared = prepare_pt2e(program.module(), quantizer)
+    with torch.no_grad():
+        for batch in batches:
+            prepared(batch)
+    return convert_pt2e(prepared)
+
+
+def torchao_dynamic(model: nn.Module) -> nn.Module:
+    """Linear layers in int8, with a scale for each token."""
+    from torchao import quantization
+
+    model = copy.deepcopy(model).eval()
+    quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
+    return model
+
+
+def torchao_four_bits(model: nn.Module, group_size: int) -> nn.Module:
+    """Linear layers' weights alone, in the config that runs on any CPU."""
+    from torchao import quantization
+
+    model = copy.deepcopy(model).eval()
+    config = quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(group_size))
+    quantization.quantize_(model, config)
+    return model
 
 
 def torch_ao_static(model: nn.Module, batches: Sequence[Tensor]) -> nn.Module:
