@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import fx, nn
 
+from fxquant.conversion import factors
 from fxquant.conversion.arms import usable_target
 from fxquant.errors import ModelError
 from fxquant.ir import blocks
@@ -45,15 +46,23 @@ class GraphConverter:
         module, graph, values = region.module, fx.Graph(), dict[fx.Node, fx.Node]()
         restated = blocks.ArmCache[tuple[fx.Node, str], fx.Node]()
         operands: set[fx.Node] = set()
+        lost = factors.in_the_way(variant.program.graph, module)
+        factors.withdraw_claims(variant, lost)
         for node in variant.program.graph.nodes:
             restated.follow(node)
             inputs = {value: values[value] for value in node.all_input_nodes}
             # Runtimes know an op as integer by the quantizer right before it.
             for index, quantizer in call_facts(node).quantized_inputs:
+                if (call_facts(node).name, quantizer) in lost:
+                    continue
                 value = node.all_input_nodes[index]
                 if (value, quantizer) not in restated:
                     restated[value, quantizer] = self._restated(graph, values[value], quantizer)
                 inputs[value] = restated[value, quantizer]
+            if factors.is_idle(node, module):
+                values[node] = inputs[node.all_input_nodes[0]]
+                operands.add(inputs[node.all_input_nodes[1]])
+                continue
             if call := layer_call_at(node, module):
                 options = {k: v for k, v in node.kwargs.items() if k not in OPERAND_KEYWORDS}
                 args, options = fx.node.map_arg((node.args[:1], options), inputs.__getitem__)
@@ -97,8 +106,8 @@ class GraphConverter:
             call.layer.layout,
             norm_key,
             call.input_quantizer and call.input_quantizer.name,
-            bool(call.is_smoothed),
-            call.equalizer is not None,
+            bool(call.is_smoothed) and call.input_factors() is not None,
+            call.output_factors() is not None,
         )
         return f"{STORE}.{self.store.provide(INTEGER, call.layer.name, build, *key)}"
 

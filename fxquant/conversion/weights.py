@@ -78,11 +78,14 @@ def replace_float_weights(parts: Parts, converter: GraphConverter) -> None:
                 ),
             )
             call, row_factor = use.call, use.call.factor()
-            is_alone = len(uses) == 1 and owners[id(parameter)] == 1 and call.equalizer is None
+            is_alone = len(uses) == 1 and owners[id(parameter)] == 1
             if is_alone and _can_drop_norm(use, module, converter):
                 dropped_norms.add(id(call.norm))
-                parameter_table(module)["bias"] = nn.Parameter(use.layer.bias.to(use.layer.dtype))  # type: ignore[union-attr]
-                row_factor = None
+                bias, divisors = use.layer.bias, call.output_factors()
+                assert bias is not None
+                bias = bias if divisors is None else bias * divisors
+                parameter_table(module)["bias"] = nn.Parameter(bias.to(use.layer.dtype))
+                row_factor = None if divisors is None else 1 / divisors
             _install(
                 module,
                 name,

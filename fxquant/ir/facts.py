@@ -58,6 +58,10 @@ class CallFacts:
     # The inputs that an earlier quantizer has rounded: each one's index, and that module's path.
     quantized_inputs: tuple[tuple[int, str], ...] = ()
     source: str | None = None  # file:line
+    # If its result is divided by smoothing factors: the path of their quantizer, and the axis.
+    factors: tuple[str, int] | None = None
+    # On the output node, the graph's `Scaling.endangered`, with each quantizer's path.
+    endangered: tuple[tuple[str, str, bool], ...] = ()
 
 
 def facts(node: fx.Node) -> NodeFacts:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -27,6 +28,10 @@ class Quantizer(State):
     # Weighted, with the weight last: a divisor for each channel. The layers after this quantizer
     # multiply their weights by it, as in SmoothQuant and cross-layer equalization.
     smoothing: Tensor | None
+    # In place of that, the quantizers whose factors it has, end to end. They are stored once, so
+    # no edit or partial load can leave the operands of an add with different ones.
+    holders: tuple["Quantizer", ...] = ()
+    channel_axis: int | None = None  # of the factors, from the end
     switches: Switches
     is_rounding = True  # off on throwaway copies, to measure how much this one matters
 
@@ -44,13 +49,25 @@ class Quantizer(State):
     def extra_repr(self) -> str:
         return f"{self.name}, bits={self.format.codes.dtype.bits}"
 
-    def reserve_smoothing(self, channels: int) -> None:
+    def reserve_smoothing(self, channels: int, axis: int | None = None) -> None:
+        self.channel_axis = axis
         if self.smoothing is None or len(self.smoothing) <= channels:
             self.smoothing = self.range.new_zeros(channels + 1)
 
+    def share_smoothing(self, holders: Sequence["Quantizer"], axis: int) -> None:
+        self.holders, self.channel_axis = tuple(holders), axis
+
+    def drop_smoothing(self) -> None:
+        self.smoothing, self.holders, self.channel_axis = None, (), None
+
     def smoothing_factors(self) -> Tensor | None:
         """None if there are known to be none."""
-        return state.factors_in(self.own("smoothing"))
+        if len(self.holders) <= 1:
+            return state.factors_in((self.holders or (self,))[0].own("smoothing"))
+        parts = [(each.own("smoothing")[:-1], each.smoothing_factors()) for each in self.holders]
+        if all(factors is None for _, factors in parts):
+            return None
+        return torch.cat([torch.ones_like(room) if f is None else f for room, f in parts])
 
     def set_smoothing(self, factors: Tensor | None) -> None:
         state.store_factors(self.smoothing, factors)
@@ -125,7 +142,11 @@ class Quantizer(State):
         smooth = x if channel_axis is None else smoothed(x, self.smoothing_factors(), channel_axis)
         if not self.is_rounding:
             return clamped(smooth, clamp)
-        observed = None if observing is False else self._observe(smooth, clamp, observing)
+        observed = None
+        if observing is not False:
+            is_divided = channel_axis is not None or quantizing is True
+            seen = smooth if is_divided else self._as_if_quantizing(x, quantizing)
+            observed = self._observe(seen, clamp, observing)
         if quantizing is False or not x.is_floating_point():
             return clamped(x, clamp)
         is_learning = self.format.learned and torch.is_grad_enabled()
@@ -134,11 +155,20 @@ class Quantizer(State):
         y = self._round_in_tensors(clamped(smooth, clamp), observed, quantizing, is_learning)
         return y if smooth is x or quantizing is True else y.where(quantizing, clamped(x, clamp))
 
+    def _as_if_quantizing(self, x: Tensor, quantizing: Flag) -> Tensor:
+        """Only then does the layer before it divide by the factors."""
+        if self.channel_axis is None or (factors := self.smoothing_factors()) is None:
+            return x
+        factors = state.select(quantizing, torch.ones_like(factors), factors)
+        return smoothed(x.detach(), factors, self.channel_axis)
+
     def _in_kernels(
         self, x: Tensor, clamp: Clamp | None, channel_axis: int | None, may_observe: bool
     ) -> Tensor | None:
         """None if no kernel fits, or more or less than rounding is asked for."""
         if self.switches.is_held_off or self.switches.on_tensor is not None or not self.is_rounding:
+            return None
+        if self.holders or (self.channel_axis is not None and channel_axis is None):
             return None
         site = activations.Site(
             self.format.codes,

@@ -34,6 +34,10 @@ class Context(Owned, Stored):
     sites: dict[str, str] = field(default_factory=dict)
     # The layers whose BatchNorm takes the batch's statistics in eval mode. No mode folds it.
     unfoldable: frozenset[str] = frozenset()
+    # The quantizers that have smoothing factors, each with the fields of its `Channels`; and for
+    # each layer that divides by factors, the quantizer that stores them.
+    balanced: dict[str, tuple[Any, ...]] = field(default_factory=dict)
+    equalizers: dict[str, str] = field(default_factory=dict)
 
     def _to_data(self) -> dict[str, Any]:
         data = super()._to_data()
@@ -43,6 +47,7 @@ class Context(Owned, Stored):
     def _from_data(self, data: dict[str, Any]) -> None:
         planned = data["planned"]  # version 1 has a set
         sites = {k: v for k, v in planned.items() if v} if isinstance(planned, dict) else {}
+        data = {"balanced": {}, "equalizers": {}} | data
         super()._from_data(data | {"planned": set(planned), "sites": sites})
 
     def can_use(self, quantizer: str) -> bool:

@@ -56,6 +56,32 @@ class Edge:
 class Channels(NamedTuple):
     axis: int  # from the end
     size: int
+    # The quantizers that store its factors, end to end. Without any, it stores its own.
+    holders: tuple[str, ...] = ()
+
+
+class Factors(NamedTuple):
+    """Those of a quantizer, on an axis of some value."""
+
+    quantizer: str
+    axis: int
+
+
+@dataclass
+class Scaling:
+    """Where values are divided by smoothing factors, and where they are multiplied again."""
+
+    quantizers: set[str] = field(default_factory=set)  # those that can have factors
+    results: dict[fx.Node, Factors] = field(default_factory=dict)  # before any output quantizer
+    readers: set[fx.Node] = field(default_factory=set)  # layers that make up for their input's
+    # By value and quantizer: the axis on which that divides, and what is undone before it.
+    dividing: dict[tuple[fx.Node, str], int] = field(default_factory=dict)
+    restored_for_quantizer: dict[tuple[fx.Node, str], Factors] = field(default_factory=dict)
+    restored_for_op: dict[tuple[fx.Node, fx.Node], Factors] = field(default_factory=dict)
+    restored_at_once: dict[fx.Node, Factors] = field(default_factory=dict)
+    # An op's name, a quantizer whose factors take its values off that quantizer's steps, and
+    # whether that costs an integer kernel.
+    endangered: list[tuple[str, str, bool]] = field(default_factory=list)
 
 
 @dataclass
@@ -68,10 +94,11 @@ class Plan:
     layers: dict[fx.Node, LayerPlan] = field(default_factory=dict)
     arithmetic: set[fx.Node] = field(default_factory=set)  # adds, muls and cats to become modules
     gates: dict[fx.Node, str] = field(default_factory=dict)  # the quantizer inside a gated op
-    # The quantizers that may scale each channel, as only layers read them.
+    # The quantizers to which this graph gives a factor for each channel.
     smoothed: dict[str, Channels] = field(default_factory=dict)
-    equalized: dict[fx.Node, str] = field(default_factory=dict)  # layers that do it for theirs
-    # These two follow from the rest, for the report.
+    equalized: dict[fx.Node, str] = field(default_factory=dict)  # layers that divide by them
+    # These follow from the rest.
+    scaling: Scaling = field(default_factory=Scaling)
     rows: dict[fx.Node, Row] = field(default_factory=dict)
     used_patterns: set[str] = field(default_factory=set)
 

@@ -11,9 +11,9 @@ from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.ir.rows import Status
 from fxquant.normalize.aliasing import written_by
 from fxquant.normalize.spellings import passes_gradient_at_limits
-from fxquant.plan import records, rows, smoothing, units
+from fxquant.plan import balancing, fragile, records, rows, scaling, smoothing, units
 from fxquant.plan.context import Context
-from fxquant.plan.data import Edge, LayerPlan, Plan, Verdict
+from fxquant.plan.data import Channels, Edge, LayerPlan, Plan, Verdict
 from fxquant.plan.flow import Flow
 from fxquant.plan.fusing import clamp_limits
 from fxquant.plan.units import Role, Unit
@@ -35,8 +35,21 @@ def plan_graph(
         sites = {name: _site_of(node) for node, name in plan.outputs.items() if name not in without}
         context.sites.update({name: site for name, site in sites.items() if site})
     context.planned.update(plan.quantizers)
+    _place_factors(plan, graph, context)
     rows.fill(plan, graph, context)
     return plan
+
+
+def _place_factors(plan: Plan, graph: fx.Graph, context: Context) -> None:
+    quantizers = plan.smoothed
+    writers = {facts(node).name: name for node, name in plan.equalized.items()}
+    if context.rules.balances_channels:  # what one graph has chosen holds in all
+        if context.available is None:
+            context.balanced.update({name: tuple(each) for name, each in quantizers.items()})
+            context.equalizers.update(writers)
+        quantizers = {name: Channels(*each) for name, each in context.balanced.items()}
+        writers = context.equalizers
+    scaling.place(plan, graph, quantizers, writers)
 
 
 def _site_of(node: fx.Node) -> str | None:
@@ -63,6 +76,8 @@ class _Planner:
     def __init__(self, graph: fx.Graph, module: nn.Module, context: Context) -> None:
         self.graph, self.context, self.plan = graph, context, Plan()
         self.units = units.split(graph, module, context)
+        if context.rules.spares_fragile_values:
+            fragile.spare(graph, self.units.of)
         self.flow = Flow(graph, self.units.of, context)
         self.statuses: dict[Unit, Status] = {}
         self.quantized: dict[fx.Node, str] = {}  # the values that a quantizer has rounded
@@ -90,7 +105,10 @@ class _Planner:
                 self._dequantize_inputs(node)
             for written in written_in.get(node) or written_by(node):
                 self._forget(written)
-        smoothing.mark(self.plan, self.units)
+        if not self.context.rules.balances_channels:
+            smoothing.mark(self.plan, self.units)
+        elif self.context.available is None:
+            balancing.choose(self.plan, self.graph, self.context.planned)
         work = (node for node in self.graph.nodes if node in self.units.of)
         self.plan.verdicts = {node: self._verdict(node) for node in work}
         return self.plan

@@ -115,7 +115,10 @@ def encode(plan: Plan, graph: fx.Graph) -> PlanRecord:
             [at[node], layer.format.to_list(), at[layer.norm], at[layer.input_quantizer]]
             for node, layer in plan.layers.items()
         ],
-        [[at[name], *channels] for name, channels in plan.smoothed.items()],
+        [
+            [at[name], axis, size, *(at[holder] for holder in holders)]
+            for name, (axis, size, holders) in plan.smoothed.items()
+        ],
         *(
             [[at[node], at[name]] for node, name in table.items()]
             for table in (plan.outputs, plan.gates, plan.equalized)
@@ -142,7 +145,8 @@ def decode(record: PlanRecord, graph: fx.Graph, today: Plan) -> Plan:
         plan.layers[node] = LayerPlan(
             layout_of(node), weights, nodes.get(norm), names.get(name), shape
         )
-    plan.smoothed = {names[name]: Channels(*channels) for name, *channels in smoothed}
+    for name, axis, size, *holders in smoothed:
+        plan.smoothed[names[name]] = Channels(axis, size, tuple(names[each] for each in holders))
     plan.outputs, plan.gates, plan.equalized = (
         {nodes[node]: names[name] for node, name in table} for table in tables
     )

@@ -92,6 +92,7 @@ class Compiler(Owned, Stored):
 
     def forget_plans(self) -> None:
         self.context.planned, self.context.available, self.plans = set(), None, {}
+        self.context.balanced, self.context.equalizers = {}, {}
         for region in self.parts.regions.values():
             region.variants = []
         self.parts.store.reopen()

@@ -1,7 +1,7 @@
 """Carries out a plan, and decides nothing."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 from torch import fx, nn
 
@@ -10,11 +10,11 @@ from fxquant.ir.facts import CallFacts, facts, is_constant, is_metadata, op_of, 
 from fxquant.layers import ops
 from fxquant.layers.norm import FunctionalNorm
 from fxquant.layers.quantizer import Quantizer
-from fxquant.plan.data import Edge, Plan
+from fxquant.plan.data import Edge, Factors, Plan
 from fxquant.plan.fusing import clamp_limits
 from fxquant.prepared.interception import Interception, PythonCall
 from fxquant.prepared.region import OWN_MODULE
-from fxquant.prepared.store import STORE
+from fxquant.prepared.store import QUANTIZE, STORE
 from fxquant.trace import primitives
 
 _USUAL_OPTIONS = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
@@ -35,25 +35,37 @@ class _Rewriter:
             name: f"{STORE}.{store.provide_quantizer(name, number_format)}"
             for name, number_format in plan.quantizers.items()
         }
-        self.channel_axes: dict[str, int] = {}  # of the quantizers that can smooth
-        for name, channels in plan.smoothed.items():
-            quantizer = store.quantizer(name)
-            assert isinstance(quantizer, Quantizer)
-            if store.is_open:
-                quantizer.reserve_smoothing(channels.size)
-            if quantizer.smoothing is not None:
-                self.channel_axes[name] = channels.axis
+        self.scaling = plan.scaling
+        self.restored = blocks.ArmCache[fx.Node, fx.Node]()
+        if store.is_open:
+            self._reserve_smoothing()
         self.folded = {layer.norm for layer in plan.layers.values()}
         # The values that only a rule says are quantized, with the name of what it covers.
         self.kept_by: dict[fx.Node, str] = {}
+
+    def _reserve_smoothing(self) -> None:
+        for name, (axis, size, holders) in self.plan.smoothed.items():
+            own, *others = (cast(Quantizer, self.store.quantizer(n)) for n in (name, *holders))
+            if others in ([], [own]):
+                own.reserve_smoothing(size, axis)
+            else:
+                own.share_smoothing(others, axis)
+
+    def _path_of(self, quantizer: str) -> str:
+        """It may be another graph's."""
+        return f"{STORE}.{self.store.slots[QUANTIZE, quantizer]}"
 
     def run(self, graph: fx.Graph) -> fx.Graph:
         idle = []
         for node in graph.nodes:
             self.crossings.follow(node)
+            self.restored.follow(node)
             edges = self.plan.edges.get(node, {})
             inputs = {
-                v: self._cross(v, edges[v]) if v in edges else self.values[v]
+                v: self._restore(
+                    self._cross(v, edges[v]) if v in edges else self.values[v],
+                    self.scaling.restored_for_op.get((node, v)),
+                )
                 for v in node.all_input_nodes
             }
             new = self._replacement(node, inputs)
@@ -66,17 +78,44 @@ class _Rewriter:
                     if edge.action == "reuse"
                     and not (value in self.plan.outputs or value in self.kept_by)
                 )
-                name, source = facts(node).name, facts(node).origin.source
-                set_call_facts(new, CallFacts(name, _pure_kind(node), quantized_inputs, source))
+                set_call_facts(new, self._facts(node, quantized_inputs))
                 if is_constant(node) or (
                     is_metadata(node) and node.target in (getattr, "size", "dim")
                 ):
                     idle.append(new)
-            self.values[node] = self._quantized(node, new) if node in self.plan.outputs else new
+            new = self._quantized(node, new) if node in self.plan.outputs else new
+            self.values[node] = self._restore(new, self.scaling.restored_at_once.get(node))
         for new in reversed(idle):
             if not new.users and new.target is not primitives.require:
                 self.graph.erase_node(new)
         return self.graph
+
+    def _facts(self, node: fx.Node, quantized_inputs: tuple[tuple[int, str], ...]) -> CallFacts:
+        factors, known = self.scaling.results.get(node), facts(node)
+        endangered = self.scaling.endangered if node.op == "output" else ()
+        return CallFacts(
+            known.name,
+            _pure_kind(node),
+            quantized_inputs,
+            known.origin.source,
+            factors and (self._path_of(factors.quantizer), factors.axis),
+            tuple((op, self._path_of(name), is_integer) for op, name, is_integer in endangered),
+        )
+
+    def _restore(self, value: fx.Node, factors: Factors | None) -> fx.Node:
+        if factors is None:
+            return value
+        if value not in self.restored:
+            target = self._module("unsmooth", "", ops.Unsmooth)
+            quantizer = self._attribute(self._path_of(factors.quantizer))
+            self.restored[value] = self._call(target, value, quantizer, factors.axis)
+        return self.restored[value]
+
+    def _round(self, node: fx.Node, value: fx.Node, quantizer: str, **options: Any) -> fx.Node:
+        value = self._restore(value, self.scaling.restored_for_quantizer.get((node, quantizer)))
+        if (axis := self.scaling.dividing.get((node, quantizer))) is not None:
+            options["channel_axis"] = axis
+        return self._call(self.quantizers[quantizer], value, **options)
 
     def _note_rule(self, node: fx.Node) -> None:
         verdict = self.plan.verdicts.get(node)
@@ -98,26 +137,28 @@ class _Rewriter:
         return self.graph.create_node("get_attr", path or OWN_MODULE)
 
     def _cross(self, value: fx.Node, edge: Edge) -> fx.Node:
-        if blocks.is_starred(value) or (edge.action == "reuse" and value not in self.kept_by):
+        is_divided = edge.quantizer in self.scaling.quantizers  # unlike what a rule passes on
+        is_unchecked = value not in self.kept_by or is_divided
+        if blocks.is_starred(value) or (edge.action == "reuse" and is_unchecked):
             return self.values[value]
         if (value, edge) not in self.crossings:
-            options: dict[str, Any] = {}
-            if edge.action == "dequantize":
-                target = self._module("dequantize", "", ops.Dequantize)
-            else:
-                target = self.quantizers[edge.quantizer]
-            if edge.action == "reuse":  # a runtime rounds here, whether the rule is true or not
-                options["kept_by"] = self.kept_by[value]
-            elif edge.action == "quantize" and edge.quantizer in self.channel_axes:
-                options["channel_axis"] = self.channel_axes[edge.quantizer]
-            self.crossings[value, edge] = self._call(target, self.values[value], **options)
+            source = self.values[value]
+            if edge.action == "quantize":
+                new = self._round(value, source, edge.quantizer)
+            elif edge.action == "dequantize":
+                new = self._call(self._module("dequantize", "", ops.Dequantize), source)
+            else:  # a runtime rounds here, whether the rule is true or not
+                new = self._call(
+                    self.quantizers[edge.quantizer], source, kept_by=self.kept_by[value]
+                )
+            self.crossings[value, edge] = new
         return self.crossings[value, edge]
 
     def _quantized(self, node: fx.Node, value: fx.Node) -> fx.Node:
         options: dict[str, Any] = {"escapes": True} if facts(node).escapes else {}
         if node in self.plan.absorbed:
             options["clamp"] = clamp_limits(node)
-        return self._call(self.quantizers[self.plan.outputs[node]], value, **options)
+        return self._round(node, value, self.plan.outputs[node], **options)
 
     def _replacement(self, node: fx.Node, inputs: dict[fx.Node, fx.Node]) -> fx.Node:
         op, name = op_of(node), facts(node).name
@@ -164,10 +205,10 @@ class _Rewriter:
             options["norm"] = self._norm(plan.norm)
         if plan.input_quantizer is not None:
             options["input_quantizer"] = self._attribute(self.quantizers[plan.input_quantizer])
-        if plan.input_quantizer in self.channel_axes:
+        if node in self.scaling.readers:
             options["is_smoothed"] = True
-        if self.plan.equalized.get(node) in self.channel_axes:
-            options["equalizer"] = self._attribute(self.quantizers[self.plan.equalized[node]])
+        if factors := self.scaling.results.get(node):
+            options["equalizer"] = self._attribute(self._path_of(factors.quantizer))
         return self._call(target, *args, **options)
 
     def _norm(self, norm: fx.Node) -> fx.Node:

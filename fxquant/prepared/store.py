@@ -78,7 +78,7 @@ class Store(State, Attachment):
         def build() -> Quantizer:
             earlier = self.retired.get((QUANTIZE, name))
             if isinstance(earlier, Quantizer) and earlier.format == number_format:
-                earlier.smoothing = None
+                earlier.drop_smoothing()
                 return earlier
             return Quantizer(name, number_format, self.switches)
 
