@@ -1,7 +1,6 @@
 """``calibrate``: ranges and corrections from data, without training."""
 
 import contextlib
-import itertools
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -47,8 +46,8 @@ def calibrate(
         method: How a range is chosen from the values: for the least squared error, without the
             outer 0.01%, or to span them all.
         tune_weights: Also clip narrow weights and correct biases.
-        balance: Also apply SmoothQuant before linear layers, and cross-layer equalization to
-            layers with per-tensor weights.
+        balance: Also move a factor for each channel between activations and weights, as in
+            SmoothQuant and cross-layer equalization, wherever that lessens the noise.
         max_batches: Stop after this many.
         check_accuracy: Make that comparison.
         only_missing: Set only the ranges that have seen no data, such as those of a new layer or
@@ -78,22 +77,16 @@ def calibrate(
     with interrupts.restoring(), evaluating(parts.root):
         with undone_on_error(store):
             run = Statistics(store, method, tune_weights, balance, only_missing)
-            run.start(parts.regions.values())
             with listening(store.switches, False, run.see_layer, run.see_tensor):
                 numbered = batches.numbered(loader, "Calibrating", max_batches, ranks.are_together)
-                if ranks.are_together:
-                    with ranks.failing_together():
-                        for index, batch in (first := list(itertools.islice(numbered, 1))):
-                            batches.feed(model, batch, forward, index)
-                    if not any(ranks.gather(bool(first))):
-                        batches.refuse_empty_loader()
-                    run.agree_on_choices(ranks)
-                    numbered = itertools.chain(first, numbered)
+                index = None
                 with ranks.failing_together():
                     for index, batch in numbered:
                         with sample.watching(batch) if keeps_sample else contextlib.nullcontext():
                             batches.feed(model, batch, forward, index)
-            run.finish(ranks)
+            if not any(ranks.gather(index is not None)):
+                batches.refuse_empty_loader()
+            run.finish(ranks, parts.regions.values())
             with ranks.failing_together():
                 sample.check_rules()
         if check_accuracy and sample.batches:

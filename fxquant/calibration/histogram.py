@@ -1,90 +1,106 @@
-"""A histogram of constant size that grows with its data, and the ranges that it suggests."""
+"""A histogram for each channel, of constant size, that is the same for any order of its data."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from fxquant.layers import affine
-from fxquant.spec.number_format import NumberFormat
+_MANTISSA_BITS = 23
+_ROOM = 18  # the bits of the number of bins, as long as there are few channels
 
-_BINS = 4096
-_PERCENTILE = 99.99
+
+class Bins(NamedTuple):
+    """Those that are not empty, without the values that are zero or far below the largest."""
+
+    channels: Tensor
+    values: Tensor
+    counts: Tensor
 
 
 class Histogram:
-    """Its bins span ``-reach`` to ``reach``. That only ever doubles, so bins merge exactly."""
+    """Its bins are the leading bits of a float, so a factor for each channel can be chosen later.
 
-    def __init__(self) -> None:
-        self.counts = torch.zeros(_BINS, dtype=torch.float64)
-        self.reach, self.low, self.high = 0.0, math.inf, -math.inf
+    Each channel keeps some octaves below its largest magnitude. What falls out of them counts as 0.
+    """
 
-    def add(self, x: Tensor, needs_counts: bool) -> bool:
+    def __init__(self, channels: int = 1, axis: int | None = None) -> None:
+        self.axis, octaves = axis, 32 if channels == 1 else 16
+        fineness = min(max(_ROOM - (2 * octaves * channels - 1).bit_length(), 3), 7)
+        self.shift, self.width = _MANTISSA_BITS - fineness, octaves << fineness
+        self.counts = torch.zeros(channels, 2, self.width)  # the positive values first
+        self.low, self.high = torch.zeros(2, channels)
+        self.samples = 0  # for each channel
+
+    @property
+    def peaks(self) -> Tensor:
+        return torch.maximum(-self.low, self.high)
+
+    def fits(self, x: Tensor) -> bool:
+        axis = self.axis
+        return axis is None or (x.dim() >= -axis and x.shape[axis] == len(self.counts))
+
+    def add(self, x: Tensor) -> bool:
         """False, with nothing added, if a value is not finite."""
-        low, high = map(float, affine.extremes(x))
-        if not (math.isfinite(low) and math.isfinite(high)):
+        x, channels = x.detach().float(), len(self.counts)
+        if self.axis is None:
+            x = x.reshape(1, 1, -1)
+        elif x.stride(self.axis) == 1:
+            x = x.movedim(self.axis, -1).reshape(-1, channels, 1)
+        else:
+            x = x.reshape(-1, channels, math.prod(x.shape[self.axis :][1:]))
+        low, high = x.amin((0, 2)).cpu(), x.amax((0, 2)).cpu()
+        if not (high - low).isfinite().all():
             return False
-        self.low, self.high = min(self.low, low), max(self.high, high)
-        if needs_counts and (largest := max(-low, high)) > 0:
-            self.widen(2.0 ** math.ceil(math.log2(largest)))
-            counts = _counts(x.float(), self.reach).cpu().double()
-            # Zero is always exact, so the many zeros after a ReLU must not count as errors.
-            counts[_BINS // 2] = counts[_BINS // 2 + 1]
-            self.counts += counts
+        self._widen(low, high)
+        firsts = torch.arange(channels, dtype=torch.int32) * 2 * self.width
+        offsets, firsts = (t[:, None].to(x.device) for t in (firsts - self._bases(), firsts))
+        bins = x.abs().view(torch.int32).bitwise_right_shift_(self.shift)
+        bins.add_(offsets).clamp_min_(firsts)
+        if low.min() < 0:
+            bins.add_(x < 0, alpha=self.width)
+        counts = torch.bincount(bins.flatten(), minlength=self.counts.numel())
+        self.counts += counts.view_as(self.counts).cpu()
+        self.samples += x.numel() // channels
         return True
 
     def merge(self, other: "Histogram") -> None:
         """It may widen ``other``."""
-        self.low, self.high = min(self.low, other.low), max(self.high, other.high)
-        self.widen(other.reach)
-        other.widen(self.reach)
+        self._widen(other.low, other.high)
+        other._widen(self.low, self.high)
         self.counts += other.counts
+        self.samples += other.samples
 
-    def widen(self, reach: float) -> None:
-        self.reach = self.reach or reach
-        while self.reach < reach:
-            merged = self.counts.view(-1, 2).sum(1)
-            self.counts = torch.nn.functional.pad(merged, (_BINS // 4, _BINS // 4))
-            self.reach *= 2
+    def _bases(self) -> Tensor:
+        """The leading bits of each channel's lowest bin."""
+        return (self.peaks.abs().view(torch.int32) >> self.shift) - (self.width - 1)
 
-    def range(self, method: str, number_format: NumberFormat) -> tuple[float, float]:
-        low, high = min(self.low, 0.0), max(self.high, 0.0)
-        if method == "minmax" or not self.counts.any() or number_format.dtype.bits > 10:
-            return low, high
-        centres = (torch.arange(_BINS, dtype=torch.float64) + 0.5 - _BINS / 2) * (
-            2 * self.reach / _BINS
+    def _widen(self, low: Tensor, high: Tensor) -> None:
+        before = self._bases()
+        self.low, self.high = self.low.minimum(low), self.high.maximum(high)
+        moves = self._bases() - before
+        if self.samples and len(moved := moves.nonzero()[:, 0]):
+            counts = self.counts[moved]
+            places = (torch.arange(self.width) - moves[moved, None, None]).clamp_min(0)
+            self.counts[moved] = torch.zeros_like(counts).scatter_add_(
+                2, places.expand_as(counts), counts
+            )
+
+    def bins(self) -> Bins:
+        """Each stands for its middle; the outermost of a channel, for the extreme value."""
+        channels, is_negative, places = self.counts[:, :, 1:].nonzero().unbind(1)
+        counts = self.counts[channels, is_negative, places + 1]
+        leading = (self._bases()[channels] + places + 1).int()
+        middles = ((leading << self.shift) + (1 << self.shift - 1)).view(torch.float32)
+        ends = torch.stack((self.high, -self.low)).abs()[is_negative, channels]
+        sizes = middles.where(ends.view(torch.int32) >> self.shift > leading, ends)
+        is_kept = leading > 0
+        return Bins(channels[is_kept], (sizes * (1 - 2 * is_negative))[is_kept], counts[is_kept])
+
+    def variances(self) -> Tensor:
+        channels, values, counts = self.bins()
+        values, shares = values.double(), counts.double() / max(self.samples, 1)
+        mean, power = (
+            torch.bincount(channels, shares * values**n, len(self.counts)) for n in (1, 2)
         )
-        centres, counts = centres[self.counts > 0].clamp(low, high), self.counts[self.counts > 0]
-        if method == "percentile":
-            below, tail = counts.cumsum(0) / counts.sum(), 1 - _PERCENTILE / 100
-            ends = centres[below >= tail][0].item(), centres[below >= 1 - tail][0].item()
-            return min(ends[0], 0.0), max(ends[1], 0.0)
-        return _least_squares(centres, counts, low, high, number_format)
-
-
-def _counts(x: Tensor, reach: float) -> Tensor:
-    if x.is_cpu:
-        return torch.histc(x, _BINS, -reach, reach)
-    # On CUDA, histc raises in deterministic mode.
-    bins = (x / reach).add_(1).mul_(_BINS // 2).int().clamp_(0, _BINS - 1)
-    return torch.bincount(bins.flatten(), minlength=_BINS)
-
-
-def _least_squares(
-    centres: Tensor, counts: Tensor, low: float, high: float, number_format: NumberFormat
-) -> tuple[float, float]:
-    """Trades the error of clipping against that of rounding, over all pairs of ends."""
-    shrink = torch.logspace(0, -1.5, 96, dtype=torch.float64)
-    lows, highs = low * shrink, high * shrink
-    if number_format.symmetric:
-        highs = max(-low, high) * shrink
-        lows = -highs
-    under = ((lows[:, None] - centres).clamp_min(0).square() * counts).sum(1)
-    over = ((centres - highs[:, None]).clamp_min(0).square() * counts).sum(1)
-    step = (highs - lows[:, None]) / ((1 << number_format.dtype.bits) - 1)
-    errors = under[:, None] + over + counts.sum() * step.square() / 12
-    if number_format.symmetric:
-        best = int(errors.diagonal().argmin())
-        return max(lows[best].item(), low), min(highs[best].item(), high)
-    row, column = divmod(int(errors.argmin()), len(shrink))
-    return lows[row].item(), highs[column].item()
+        return power - 0.99 * mean.square()  # the bins are too coarse to show less

@@ -1,25 +1,33 @@
 """What calibration gathers from each quantizer and layer, and what it makes of that."""
 
-from collections.abc import Iterable
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor
 
-from fxquant.calibration import smoothing, weights
+from fxquant.calibration import noise, smoothing, ties, weights
 from fxquant.calibration.histogram import Histogram
+from fxquant.calibration.ranges import Ranges
 from fxquant.calibration.ranks import Ranks
 from fxquant.errors import CalibrationError
-from fxquant.layers.quantizer import Quantizer, smoothed
+from fxquant.layers import norm
+from fxquant.layers.quantizer import Quantizer
+from fxquant.layers.state import State
 from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.layers.weighted import LayerCall
 from fxquant.prepared import distributed
-from fxquant.prepared.layer_calls import eval_layer_calls
+from fxquant.prepared.layer_calls import costly_to_smooth
 from fxquant.prepared.region import Region
 from fxquant.prepared.store import Store
+from fxquant.spec.layout import Layout
+
+_Key = tuple[str, Layout]  # of a layer, on any rank
 
 
 class Statistics:
-    """Smoothing and clips are chosen on the first batch, since all else depends on them."""
+    """It gathers only sums, and chooses at the end, so the order of the batches does not matter."""
 
     def __init__(
         self, store: Store, method: str, tunes_weights: bool, smooths: bool, only_missing: bool
@@ -28,93 +36,134 @@ class Statistics:
         self.tunes_weights = tunes_weights and not only_missing
         self.smooths = smooths and not only_missing
         self.wanted = {
-            quantizer
+            quantizer.name: quantizer
             for quantizer in store.all_of(Quantizer)
             if not (quantizer.format.fixed_range or (only_missing and quantizer.is_calibrated))
         }
-        self.chosen: set[Quantizer | WeightQuantizer] = set()
-        self.histograms: dict[str, Histogram] = {}  # by name, like the errors
-        self.errors: dict[str, weights.MeanError] = {}
-        self.equalized: dict[Quantizer, int] = {}
+        self.histograms: dict[str, Histogram] = {}  # by name, in the order of a forward
+        self.inputs: dict[_Key, weights.Inputs] = {}
+        self.calls: dict[_Key, LayerCall] = {}
+        self.copies: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the first
+        self.axes: dict[Quantizer, int] = {}  # for pickles of version 1, whose quantizers lack it
         self.values_seen = 0
-
-    def start(self, regions: Iterable[Region]) -> None:
-        if self.only_missing:
-            return
-        for weight in self.store.all_of(WeightQuantizer):
-            weight.reset()
-        for quantizer in self.store.all_of(Quantizer):
-            quantizer.set_smoothing(None)
-        if self.smooths:
-            self.equalized = smoothing.equalize(list(eval_layer_calls(regions)))
 
     def see_tensor(self, quantizer: Quantizer, x: Tensor, axis: int | None) -> None:
         self.values_seen += 0 if quantizer.format.fixed_range else x.numel()
-        if quantizer not in self.wanted:
+        if quantizer.name not in self.wanted:
             return
-        if axis is not None and self.smooths and quantizer not in self.chosen:
-            smoothing.smooth(quantizer, x)
-        self.chosen.add(quantizer)
-        axis = self.equalized.get(quantizer, axis)
-        if axis is not None:
-            x = smoothed(x, quantizer.smoothing_factors(), axis)
         if quantizer.name not in self.histograms:
-            self.histograms[quantizer.name] = Histogram()
-        if not self.histograms[quantizer.name].add(x, self.method != "minmax"):
+            axis = quantizer.channel_axis or axis or self.axes.get(quantizer)
+            channels = noise.channel_count(quantizer)
+            is_split = axis and channels and x.dim() >= -axis and x.shape[axis] == channels
+            self.histograms[quantizer.name] = Histogram(channels, axis) if is_split else Histogram()
+        histogram = self.histograms[quantizer.name]
+        if not histogram.fits(x):
+            return  # the layer after it raises
+        if not histogram.add(x):
             raise CalibrationError(
                 f"{quantizer.name} saw NaN or infinity, so no range was changed. Check the "
                 "calibration data, or keep that layer in float with Config(keep_float=[...])."
             )
 
     def see_layer(self, call: LayerCall) -> None:
-        if not self.tunes_weights:
+        x, key = call.input, (call.layer.name, call.layer.layout)
+        if call.equalizer is not None:
+            self.axes[call.equalizer] = call.layer.layout.channel_axis
+        if self.only_missing:
             return
-        x, layout, quantizer = call.input, call.layer.layout, call.layer.quantizer
-        has_values = layout.kind != "embedding" and x.numel() > 0
-        if has_values and not x.sum(dtype=torch.float32).isfinite():
+        if key not in self.calls:
+            self.calls[key] = self._lasting(call)
+        if not self.tunes_weights or call.layer.layout.kind == "embedding" or not x.numel():
+            return
+        if not x.sum(dtype=torch.float32).isfinite():
             raise CalibrationError(
                 f"{call.layer.name} saw NaN or infinity, so nothing was changed. Check the "
                 "calibration data."
             )
-        x = call.smoothed_input(x)
-        if quantizer not in self.chosen:
-            weights.tune_clip(call, x)
-            self.chosen.add(quantizer)
-        if has_values:
-            self.errors.setdefault(quantizer.name, weights.MeanError()).add(call, x)
+        with torch.autocast(x.device.type, enabled=False):
+            self._add_inputs(key, weights.Inputs.of(call))
 
-    def agree_on_choices(self, ranks: Ranks) -> None:
-        """After one batch on each rank. All take the first rank's choices, and start again."""
-        quantizers: list[Quantizer | WeightQuantizer]
-        quantizers = [*self.store.all_of(Quantizer), *self.store.all_of(WeightQuantizer)]
-        keys = {(type(each).__name__, each.name): each for each in quantizers}
-        own = {key: _choices(each) for key, each in keys.items() if each in self.chosen}
-        for choices in reversed(ranks.gather(own)):
-            for key in choices.keys() & keys.keys():
-                keys[key].load_state_dict(choices[key], strict=False)
-        # One that no first batch has reached gets no choice, which the ranks could not share.
-        self.chosen.update(quantizers)
-        self.histograms, self.errors, self.values_seen = {}, {}, 0
+    def _add_inputs(self, key: _Key, inputs: weights.Inputs) -> None:
+        self.inputs[key] = self.inputs[key] + inputs if key in self.inputs else inputs
 
-    def finish(self, ranks: Ranks) -> None:
-        errors = {name: error.on_cpu() for name, error in self.errors.items()}
-        (histograms, errors), *others = ranks.gather((self.histograms, errors))
-        for more_histograms, more_errors in others:
-            for name, histogram in more_histograms.items():
-                histograms.setdefault(name, Histogram()).merge(histogram)
-            for name, error in more_errors.items():
-                errors.setdefault(name, weights.MeanError()).merge(error)
-        for quantizer in self.wanted:
-            if quantizer.name in histograms:
-                ends = histograms[quantizer.name].range(self.method, quantizer.format.codes)
-                quantizer.set_range(*ends)
-        for name, error in errors.items():
-            if weight := self.store.find_weight_quantizer(name):
-                weight.set_correction(-(error.total / error.count).to(weight.fitted.device))
+    def _lasting(self, call: LayerCall) -> LayerCall:
+        """Without its input. A sharded model frees its whole weights after each forward."""
+
+        def kept(tensor: Tensor | None) -> Tensor | None:
+            if tensor is None or not distributed.is_running():
+                return tensor
+            if id(tensor) not in self.copies:
+                self.copies[id(tensor)] = tensor, tensor.detach().clone()
+            return self.copies[id(tensor)][1]
+
+        changes = {"input": None, "weight": kept(call.weight), "bias": kept(call.bias)}
+        if (own := call.norm) is not None:
+            affine = map(kept, (own.running_mean, own.running_var, own.weight, own.bias))
+            changes["norm"] = norm.FunctionalNorm(*affine, False, 0.0, norm.eps_of(own))  # type: ignore[arg-type, call-arg, assignment]
+        return dataclasses.replace(call, **changes)  # type: ignore[arg-type]
+
+    def finish(self, ranks: Ranks, regions: Iterable[Region]) -> None:
+        if ranks.are_together:
+            self._merge(ranks)
+        quantizers, fits = list(self.wanted.values()), list(self.store.all_of(WeightQuantizer))
+        if not self.only_missing:
+            for weight in fits:
+                weight.reset()
+            for quantizer in self.store.all_of(Quantizer):
+                quantizer.set_smoothing(None)
+        with ranks.failing_together():
+            self._set_ranges(costly_to_smooth(regions))
+        _agree(quantizers, quantizers, ranks, len(self.calls))
+        with ranks.failing_together():
+            self._fit_weights()
+        _agree(fits, {call.layer.quantizer for call in self.calls.values()}, ranks, 0)
         if ranks.are_together:
             distributed.merge_ranges(self.store)  # for the marks of usage
 
+    def _merge(self, ranks: Ranks) -> None:
+        inputs = {key: each.to("cpu") for key, each in self.inputs.items()}
+        everyone = ranks.gather((self.histograms, inputs))
+        self.histograms, self.inputs = {}, {}
+        for histograms, inputs in everyone:
+            for name, histogram in histograms.items():
+                if self.histograms.setdefault(name, histogram) is not histogram:
+                    self.histograms[name].merge(histogram)
+            for key, each in inputs.items():
+                self._add_inputs(key, each.to(self.store.header.device))
 
-def _choices(quantizer: Quantizer | WeightQuantizer) -> dict[str, Tensor]:
-    state = quantizer.state_dict()
-    return {key: state[key].cpu() for key in state.keys() & {"smoothing", "fitted", "log_clip"}}
+    def _set_ranges(self, barred: Collection[Quantizer]) -> None:
+        histograms = {self.wanted[name]: each for name, each in self.histograms.items()}
+        calls = [call for call in self.calls.values() if call.layer.layout.kind != "embedding"]
+        readers, importances = noise.readers_of(calls, histograms)
+        ranges = {q: Ranges(h, q.format.codes, importances.get(q)) for q, h in histograms.items()}
+        if self.smooths:
+            judged = {q: each for q, each in ranges.items() if q in importances}
+            smoothing.balance(calls, readers, histograms, judged, self.method, barred)
+        for quantizer, each in ranges.items():
+            factors = quantizer.smoothing_factors() if histograms[quantizer].axis else None
+            low, high, _ = each.best(self.method, None if factors is None else factors.cpu())
+            quantizer.set_range(low, high)
+
+    def _fit_weights(self) -> None:
+        uses = defaultdict[object, list[tuple[LayerCall, weights.Inputs | None]]](list)
+        for key, call in self.calls.items() if self.tunes_weights else ():
+            alike = id(call.weight), call.layer.layout, call.layer.quantizer.format.codes
+            uses[alike].append((call, self.inputs.get(key)))
+        for each in uses.values():
+            weights.fit(each)
+        ties.follow_heads(self.calls.values())
+
+
+def _agree(modules: Iterable[State], known: Collection[State], ranks: Ranks, merit: int) -> None:
+    """Each takes its state from the first rank that knows it, among those of the most merit."""
+    if not ranks.are_together:
+        return
+    by_name = {str(each.name): each for each in modules}
+    own = {name: _choices(each) for name, each in by_name.items() if each in known}
+    for _, choices in reversed(sorted(ranks.gather((merit, own)), key=lambda pair: -pair[0])):
+        for name in choices.keys() & by_name.keys():
+            by_name[name].load_state_dict(choices[name], strict=False)
+
+
+def _choices(module: State) -> dict[str, Tensor]:
+    return {key: value.cpu() for key, value in module.state_dict().items() if key != "offsets"}

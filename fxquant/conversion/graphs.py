@@ -106,8 +106,8 @@ class GraphConverter:
             call.layer.layout,
             norm_key,
             call.input_quantizer and call.input_quantizer.name,
-            bool(call.is_smoothed) and call.input_factors() is not None,
-            call.output_factors() is not None,
+            bool(call.is_smoothed),
+            call.equalizer is not None,
         )
         return f"{STORE}.{self.store.provide(INTEGER, call.layer.name, build, *key)}"
 

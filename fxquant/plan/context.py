@@ -34,6 +34,7 @@ class Context(Owned, Stored):
     sites: dict[str, str] = field(default_factory=dict)
     # The layers whose BatchNorm takes the batch's statistics in eval mode. No mode folds it.
     unfoldable: frozenset[str] = frozenset()
+    spared: frozenset[str] = frozenset()  # the layers that eval mode keeps in float for a log
     # The quantizers that have smoothing factors, each with the fields of its `Channels`; and for
     # each layer that divides by factors, the quantizer that stores them.
     balanced: dict[str, tuple[Any, ...]] = field(default_factory=dict)

@@ -7,6 +7,7 @@ from torch import fx
 from fxquant.ir.facts import facts, is_constant, op_of
 from fxquant.ir.op import MOVEMENT, PLUMBING, WEIGHTED
 from fxquant.ir.reasons import Reason, ReasonCode
+from fxquant.plan.context import Context
 from fxquant.plan.units import Role, Unit
 
 _LOGS = ("log", "log2", "log10")
@@ -21,15 +22,25 @@ _SAFE_FLOOR = 0.01  # with so much added, a log or a divisor is no longer steep
 Found = Iterator[tuple[fx.Node, ReasonCode]]
 
 
-def spare(graph: fx.Graph, units: Mapping[fx.Node, Unit]) -> None:
+def spare(
+    graph: fx.Graph, units: Mapping[fx.Node, Unit], context: Context, is_training: bool
+) -> None:
+    """Training simulates what is deployed, so the log in a loss spares nothing that eval rounds."""
     for node, code in (*_before_steep_ops(graph), *_products(graph)):
         unit = units.get(node)
         if unit is None or unit.role in (Role.FLOAT, Role.PASSTHROUGH):
             continue
+        name = facts(unit.main).name
         is_layer = op_of(unit.main).kind in WEIGHTED
         is_asked_for = unit.role is Role.LAYER and not is_layer  # by the user's pattern or rule
-        if not is_asked_for and (not is_layer or code is ReasonCode.FEEDS_LOG):
-            unit.role, unit.reason, unit.folds = Role.FLOAT, Reason.of(code), {}
+        if is_asked_for or (is_layer and code is not ReasonCode.FEEDS_LOG):
+            continue
+        is_rounded = is_layer or f"{facts(unit.last).name}.output" in context.planned
+        if is_training and is_rounded and name not in context.spared:
+            continue
+        unit.role, unit.reason, unit.folds = Role.FLOAT, Reason.of(code), {}
+        if is_layer:
+            context.spared |= {name}
 
 
 def _before_steep_ops(graph: fx.Graph) -> Found:
@@ -53,6 +64,9 @@ def _before_steep_ops(graph: fx.Graph) -> Found:
             operands = []
         elif is_averaged and op.kind not in _TRANSPARENT:
             continue
+        elif op.kind in ("add", "mul") and not _is_magnitude(node):
+            # Or it would run up a whole residual stream.
+            operands = operands if sum(not is_constant(each) for each in operands) == 1 else []
         yield node, code
         pending += [(value, code, is_averaged or op.kind in _REDUCTIONS) for value in operands]
 
@@ -85,13 +99,15 @@ def _is_magnitude(node: fx.Node) -> bool:
     op = op_of(node := _source(node))
     operands = [value for value in op.inputs if isinstance(value, fx.Node)]
     if op.kind == "add":
-        return all(op_of(value).kind != "add" and _is_magnitude(value) for value in operands)
+        return all(op_of(_source(v)).kind != "add" and _is_magnitude(v) for v in operands)
     is_square = op.kind == "mul" and len(operands) == 2 and operands[0] is operands[1]
     return is_square or op.kind in _MAGNITUDES
 
 
 def _source(node: fx.Node) -> fx.Node:
-    while op_of(node).kind in _TRANSPARENT - PLUMBING and isinstance(op_of(node).inputs[0], fx.Node):
+    while op_of(node).kind in _TRANSPARENT - PLUMBING and isinstance(
+        op_of(node).inputs[0], fx.Node
+    ):
         node = op_of(node).inputs[0]
     return node
 

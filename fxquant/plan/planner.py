@@ -77,7 +77,7 @@ class _Planner:
         self.graph, self.context, self.plan = graph, context, Plan()
         self.units = units.split(graph, module, context)
         if context.rules.spares_fragile_values:
-            fragile.spare(graph, self.units.of)
+            fragile.spare(graph, self.units.of, context, module.training)
         self.flow = Flow(graph, self.units.of, context)
         self.statuses: dict[Unit, Status] = {}
         self.quantized: dict[fx.Node, str] = {}  # the values that a quantizer has rounded
