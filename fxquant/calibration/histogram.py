@@ -71,6 +71,15 @@ class Histogram:
         self.counts += other.counts
         self.samples += other.samples
 
+    def limit(self, low: float, high: float) -> None:
+        """Count the values outside these ends as if they were at them."""
+        channels, values, counts = self.bins()
+        self.low, self.high = self.low.clamp_min(low), self.high.clamp_max(high)
+        values = values.clamp(low, high)
+        places = (values.abs().view(torch.int32) >> self.shift) - self._bases()[channels]
+        indices = channels, (values < 0).long(), places.clamp(0, self.width - 1)
+        self.counts.zero_().index_put_(indices, counts, accumulate=True)
+
     def _bases(self) -> Tensor:
         """The leading bits of each channel's lowest bin."""
         return (self.peaks.abs().view(torch.int32) >> self.shift) - (self.width - 1)

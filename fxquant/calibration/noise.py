@@ -1,5 +1,6 @@
 """Estimates the noise that rounding adds to a layer's output, from its inputs' statistics alone."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -81,13 +82,12 @@ def readers_of(
             if all(holder in totals for holder in holders):
                 importances[quantizer] = torch.cat([totals[holder] for holder in holders])
 
-    for call in reversed(calls):
-        before = call.input_quantizer
-        if before is None or not call.is_smoothed or before not in histograms:
-            continue
-        if histograms[before].axis is None:
-            continue
-        settle(places[before] + 1)
+    split = {quantizer for quantizer, each in histograms.items() if each.axis is not None}
+    reads = [(c, q) for c in calls if c.is_smoothed and (q := c.input_quantizer) in split]
+    # A shortcut may read an early value late.
+    latest = itertools.accumulate((places[before] for _, before in reads), max)
+    for (call, before), place in reversed(list(zip(reads, latest, strict=True))):
+        settle(place + 1)
         costs = totals.get(call.equalizer) if call.equalizer else None
         reader = Reader(
             call, histograms[before], costs if costs is not None and costs.any() else None

@@ -70,6 +70,14 @@ class Ranges:
         return Bins(*map(torch.cat, zip(self.bins, extra, strict=True)))
 
 
+def drop_outliers(histogram: Histogram) -> None:
+    """For "percentile": what it will clip must not decide a channel's factor either."""
+    _, values, counts = histogram.bins()
+    if len(values):
+        low, high = _percentiles(*_merged(values, counts.double()))
+        histogram.limit(2 * low, 2 * high)
+
+
 def _merged(values: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Fewer of them, in ascending order."""
     keys = (values.abs().view(torch.int32) >> _COARSE).clamp_min_(1)

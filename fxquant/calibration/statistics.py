@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fxquant.calibration import noise, smoothing, ties, weights
 from fxquant.calibration.histogram import Histogram
-from fxquant.calibration.ranges import Ranges
+from fxquant.calibration.ranges import Ranges, drop_outliers
 from fxquant.calibration.ranks import Ranks
 from fxquant.errors import CalibrationError
 from fxquant.layers import norm
@@ -133,6 +133,8 @@ class Statistics:
 
     def _set_ranges(self, barred: Collection[Quantizer]) -> None:
         histograms = {self.wanted[name]: each for name, each in self.histograms.items()}
+        for histogram in histograms.values() if self.method == "percentile" else ():
+            drop_outliers(histogram)
         calls = [call for call in self.calls.values() if call.layer.layout.kind != "embedding"]
         readers, importances = noise.readers_of(calls, histograms)
         ranges = {q: Ranges(h, q.format.codes, importances.get(q)) for q, h in histograms.items()}
