@@ -17,6 +17,8 @@ from fxquant.prepared.parts import Parts
 from fxquant.prepared.region import Region, Variant
 from fxquant.prepared.store import STORE
 from fxquant.prepared.weights import Weight
+from fxquant.spec.kernels import float_input_reason, too_wide_reason
+from fxquant.spec.layout import Layout
 from fxquant.trace import leaves
 from fxquant.trace.attributes import join
 
@@ -250,14 +252,14 @@ class _Collector:
         layout = seen or (weight.default_layout() if is_attention else None)
         has_quantizer = self.parts.store.quantizer(f"{weight.name}.input") is not None
         integer_kinds = self.parts.interception.integer_kinds
-        is_integer = bool(layout and layout.kind in integer_kinds and has_quantizer)
-        reason = None if is_integer else Reason.of(ReasonCode.WEIGHTS_ONLY)
+        reason = self._float_kernel_reason(weight, layout, has_quantizer)
+        is_integer = reason is None
         if not (self.run.called or is_attention or isinstance(weight.owner, nn.RNNBase)):
             reason = Reason.of(ReasonCode.UNKNOWN_USE)
         row = Row(weight.name, layout.kind if layout else "weight", "quantized")
         row.explain(reason)
         row.inputs, row.integer_kernel = [caller] if caller else [], is_integer
-        if is_integer and layout:
+        if has_quantizer and layout and layout.kind in integer_kinds:
             ends = ["input"] if integer_kinds[layout.kind] else ["input", "output"]
             row.quantizers = [f"{weight.name}.{end}" for end in ends]
         row.weight, row.weight_bits = weight.path, weight.format.bits
@@ -267,3 +269,18 @@ class _Collector:
             row.name = join(weight.name, "direct")
         self.added.add(weight.path)
         self.add(row, source)
+
+    def _float_kernel_reason(
+        self, weight: Weight, layout: Layout | None, has_quantizer: bool
+    ) -> Reason | None:
+        """Why Python code multiplies with an integer weight in float, if it does."""
+        context, weights_only = self.compiler.context, Reason.of(ReasonCode.WEIGHTS_ONLY)
+        precision = context.selection.precision(weight.path.rpartition(".")[0], weight.name)
+        if not (precision and layout and layout.kind in self.parts.interception.integer_kinds):
+            return weights_only
+        if not has_quantizer:
+            if weight.format.dynamic_input and layout.kind == "linear":
+                return None
+            return float_input_reason(precision, context.target, layout.kind) or weights_only
+        lack = too_wide_reason(precision.activation_bits, context.target)
+        return lack and Reason.of(ReasonCode.FLOAT_BETWEEN_QUANTIZERS, reason=lack.text)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fxquant.deployment.call import Call
-from fxquant.deployment.simulation import Round, Simulation, range_of
+from fxquant.deployment.simulation import Round, Rounding, Simulation, range_of
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 
 Interval = tuple[float, float]
@@ -143,7 +143,7 @@ class Inputs:
 
         try:
             if scout.quantizers:
-                scout.attempt(self.example.with_tensors(tensors), watch)
+                scout.attempt(self.example.with_tensors(tensors), Rounding(watch))
         except _Reached as reached:
             return reached.args[0]
         return None

@@ -6,7 +6,7 @@ from torch import fx, nn
 from torch.fx import traceback
 
 from fxquant.ir.facts import call_facts
-from fxquant.layers.integer import IntegerLayer
+from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.prepared.op_hooks import with_op_hooks
 from fxquant.prepared.parts import Parts, parts_of
 from fxquant.prepared.region import Variant
@@ -25,8 +25,11 @@ def integer_direct_layers(parts: Parts) -> Iterator[IntegerLayer]:
     """Those of the weights that Python forwards use."""
     for weight in parts.weights.all():
         layer = parts.store.direct_layer(weight.name)
-        has_quantizer = parts.store.quantizer(f"{weight.name}.input") is not None
-        if layer and has_quantizer and layer.layout.kind in parts.interception.integer_kinds:
+        quantizer = parts.store.quantizer(f"{weight.name}.input")
+        if layer is None or layer.layout.kind not in parts.interception.integer_kinds:
+            continue
+        bits = quantizer.format.dtype.bits if isinstance(quantizer, FixedQuantizer) else None
+        if layer.dynamic_input or (bits and bits <= parts.target.kernel_activation_bits):
             yield layer
 
 

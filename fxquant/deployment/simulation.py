@@ -3,7 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from fxquant.deployment.call import Call, Result
 from fxquant.deployment.ties import FirstOfEqualValues
 from fxquant.errors import FallbackWarning
+from fxquant.layers import affine
 from fxquant.layers.fake_quantize import Clamp
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
 from fxquant.layers.quantizer import smoothed
 from fxquant.prepared.parts import parts_of
+from fxquant.spec.number_format import NumberFormat
 from fxquant.util import warning_filters
 from fxquant.util.copying import structural_copy
 
@@ -24,8 +26,14 @@ _FINE_NUDGE = 0.15  # in steps
 _FLOAT_ERROR = 2e-6  # of a sum in float32, as a share of its range
 
 Round = Callable[[Tensor], Tensor]
-# Stands in for each quantizer. It gets the quantizer, the value, and the usual way to round it.
-Rounding = Callable[[FixedQuantizer, Tensor, Round], Tensor]
+
+
+class Rounding(NamedTuple):
+    """Stands in for each rounding of an activation."""
+
+    # It gets the quantizer, the value, and the usual way to round it.
+    static: Callable[[FixedQuantizer, Tensor, Round], Tensor]
+    dynamic: Callable[[Tensor, NumberFormat], Tensor] = affine.fake_quantize_dynamically
 
 
 class _Control:
@@ -57,9 +65,23 @@ class _Quantizer(FixedQuantizer):
             return FixedQuantizer.forward(self, value, clamp, escapes, None, kept_by)
 
         if self.control.rounding is not None:
-            return self.control.rounding(self, x, usual)
+            return self.control.rounding.static(self, x, usual)
         y = usual(x)
         self.control.called[self.name] = None
+        self.control.values += y.numel()
+        self.control.has_met_nan |= bool(y.sum(dtype=torch.float32).isnan())
+        return y
+
+
+class _Dynamic(IntegerLayer):
+    control: _Control
+
+    def rounded_input(self, x: Tensor) -> Tensor:
+        if self.dynamic_input is None or not (x.is_floating_point() and x.numel()):
+            return x
+        if self.control.rounding is not None:
+            return self.control.rounding.dynamic(x, self.dynamic_input)
+        y = super().rounded_input(x)
         self.control.values += y.numel()
         self.control.has_met_nan |= bool(y.sum(dtype=torch.float32).isnan())
         return y
@@ -82,6 +104,8 @@ class Simulation:
         store = parts_of(original, "export").store
         self.quantizers = list(store.all_of(FixedQuantizer))
         self.weights = sum(layer.codes.numel() for layer in store.all_of(IntegerLayer))
+        dynamic = (layer.dynamic_input for layer in store.all_of(IntegerLayer))
+        self.formats = {*(each.format for each in self.quantizers), *filter(None, dynamic)}
         self.starts_afresh = False  # for a model that keeps state outside its buffers
         self.reset()
 
@@ -92,6 +116,8 @@ class Simulation:
                 module.__class__, vars(module)["control"] = _Quantizer, self.control
             elif type(module) is IntegerLayer and module.layout.kind == "embedding":
                 module.__class__, vars(module)["control"] = _Table, self.control
+            elif type(module) is IntegerLayer and module.dynamic_input:
+                module.__class__, vars(module)["control"] = _Dynamic, self.control
 
     def twin(self) -> "Simulation":
         """For runs that may leave the copy in any state."""
@@ -102,7 +128,7 @@ class Simulation:
 
     @property
     def has_fine_quantizers(self) -> bool:
-        return any(_steps(quantizer) >= _FINE_STEPS for quantizer in self.quantizers)
+        return any(_steps(each) >= _FINE_STEPS for each in self.formats)
 
     def run(self, call: Call, rounding: Rounding | None = None) -> Result:
         if self.starts_afresh:  # the second call shows the state that the first has left
@@ -140,7 +166,7 @@ class Simulation:
         """Fine quantizers only saturate. Each correct runtime is about equally far from this."""
 
         def rounding(quantizer: FixedQuantizer, x: Tensor, usual: Round) -> Tensor:
-            if _steps(quantizer) < _FINE_STEPS:
+            if _steps(quantizer.format) < _FINE_STEPS:
                 return usual(x)
             quantizer.is_rounding = False
             try:
@@ -148,7 +174,11 @@ class Simulation:
             finally:
                 quantizer.is_rounding = True
 
-        return self.attempt(call, rounding)
+        def dynamic(x: Tensor, number_format: NumberFormat) -> Tensor:
+            is_fine = _steps(number_format) >= _FINE_STEPS
+            return x if is_fine else affine.fake_quantize_dynamically(x, number_format)
+
+        return self.attempt(call, Rounding(rounding, dynamic))
 
     def nudged(self, call: Call, index: int) -> Result | None:
         """Values near a tie round either way. Each even run and the next one nudge oppositely."""
@@ -157,17 +187,26 @@ class Simulation:
         def noise(x: Tensor) -> Tensor:
             return torch.rand(x.shape, generator=generator).sub_(0.5).mul_(2 * sign)
 
-        def rounding(quantizer: FixedQuantizer, x: Tensor, usual: Round) -> Tensor:
-            steps, exact = _steps(quantizer), usual(x)
+        def shift(number_format: NumberFormat, x: Tensor) -> Tensor | float:
+            """In steps."""
+            steps = _steps(number_format)
             reach = steps * max(_FLOAT_ERROR, torch.finfo(x.dtype).eps)
+            if steps >= _FINE_STEPS:
+                return noise(x) * max(reach, _FINE_NUDGE)
             # Kernels break exact ties all one way, so the first two runs do too.
-            shift = (
-                noise(x) * max(reach, _FINE_NUDGE)
-                if steps >= _FINE_STEPS
-                else reach * (sign if index < 2 else noise(x).sign())
-            )
-            moved = usual(x.float() + shift * quantizer.qparams().scale).to(x.dtype)
+            return reach * (sign if index < 2 else noise(x).sign())
+
+        def rounding(quantizer: FixedQuantizer, x: Tensor, usual: Round) -> Tensor:
+            exact, scale = usual(x), quantizer.qparams().scale
+            moved = usual(x.float() + shift(quantizer.format, x) * scale).to(x.dtype)
             return torch.where(exact == x, exact, moved)
+
+        def dynamic(x: Tensor, number_format: NumberFormat) -> Tensor:
+            tokens = x.reshape(-1, x.shape[-1])
+            qparams = affine.dynamic_qparams(tokens.float(), number_format)
+            scale = affine.spread(qparams.scale, tokens, number_format.block)
+            moved = tokens.float() + shift(number_format, tokens) * scale
+            return affine.fake_quantize(moved, qparams, number_format).to(x.dtype).view(x.shape)
 
         def jiggled(x: Tensor) -> Tensor:
             """Shows what float error does to a computation that magnifies it."""
@@ -176,11 +215,11 @@ class Simulation:
             return torch.where(x == x.round(), x, x * (1 + _FLOAT_ERROR * noise(x)).to(x.dtype))
 
         with FirstOfEqualValues() if index % 2 else contextlib.nullcontext():
-            return self.attempt(call.map(jiggled), rounding)
+            return self.attempt(call.map(jiggled), Rounding(rounding, dynamic))
 
 
-def _steps(quantizer: FixedQuantizer) -> int:
-    first, last = quantizer.format.limits
+def _steps(number_format: NumberFormat) -> int:
+    first, last = number_format.limits
     return last - first
 
 

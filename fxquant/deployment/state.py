@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fxquant.deployment.call import Call, Result, swap_buffers
 from fxquant.deployment.influence import Influence
-from fxquant.deployment.simulation import Simulation
+from fxquant.deployment.simulation import Rounding, Simulation
 from fxquant.prepared.parts import parts_of
 from fxquant.util.interrupts import undone_by
 from fxquant.util.torch_private import buffer_table, write_count
@@ -85,7 +85,7 @@ class Watch:
         influence = Influence(tensors_in([_buffers_of(scout.model).get(path) for path in paths]))
         with undone_by(influence.stop):
             influence.start()
-            result = scout.attempt(example, lambda _, x, usual: usual(x))
+            result = scout.attempt(example, Rounding(lambda _, x, usual: usual(x)))
         return result is not None and (
             influence.is_read_by_python or influence.reaches(result.outputs)
         )

@@ -105,6 +105,20 @@ class ReasonCode(StoredEnum, enum.Enum):
     NO_FUSED_KERNEL = "{target} has no single kernel for {ops}"
     FLOAT_BETWEEN_QUANTIZERS = "{reason}: it runs in float between quantizers"
     WEIGHTS_ONLY = "weights only"
+    CONFIG_IS_DYNAMIC = "dynamic activations are rounded only as they enter a linear layer"
+    DYNAMIC_CONVOLUTION = (
+        "a convolution needs calibrated ranges to run in integers, so only its weights are; "
+        "override it with dynamic_activations=False"
+    )
+    NO_DYNAMIC_KERNEL = (
+        "{target} has no kernel for {bits}-bit dynamic activations; its weights are integers"
+    )
+    NO_GROUP_KERNEL = "{target} multiplies weights in groups with float activations only"
+    GROUPS_NEED_DYNAMIC = (
+        "{target} has an integer kernel for weights in groups only with dynamic_activations=True; "
+        "its input stays float"
+    )
+    NO_WIDE_KERNEL = "{target} has no kernels for {bits}-bit activations"
 
     PYTHON_CALL = "runs as Python"
     OPAQUE_CALL = (

@@ -122,6 +122,10 @@ def _positive_float32(scale: Number) -> Number:
 
 
 def legal_scale(scale: Tensor, number_format: NumberFormat) -> Tensor:
+    if number_format.bfloat16_scales and not number_format.power_of_two:
+        # Upwards, so that the range still holds the largest value.
+        wider = (scale.detach() * (1 + 2.0**-8)).bfloat16().float()
+        return StraightThrough.apply(scale, wider)
     if not number_format.power_of_two:
         return scale
     return StraightThrough.apply(scale, next_power_of_two(scale.detach()))
@@ -179,5 +183,9 @@ def fake_quantize_dynamically(x: Tensor, number_format: NumberFormat) -> Tensor:
     if not (x.is_floating_point() and x.numel()):
         return x
     exact = x.detach().float()
+    exact = exact[None] if x.dim() == 1 else exact
     rounded = fake_quantize(exact, dynamic_qparams(exact, number_format), number_format)
-    return StraightThrough.apply(x, rounded.to(x.dtype))
+    rounded = (rounded[0] if x.dim() == 1 else rounded).to(x.dtype)
+    if not x.requires_grad:
+        return rounded
+    return StraightThrough.apply(x, rounded)

@@ -164,9 +164,17 @@ class IntegerLayer(State):
         return self.dequantized(*parts)
 
     def dequantized(self, codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
-        if self.is_captured:
+        block = self.format.codes.block
+        if not self.is_captured:
+            return affine.dequantize(codes, scale, zero_point, block).to(self.dtype)
+        if block.last is None:
             return cast(torch.ops.fxquant.dequantize(codes, scale, zero_point), self.dtype)
-        return affine.dequantize(codes, scale, zero_point, self.format.codes.block).to(self.dtype)
+        # The op has a scale for each row, so each group is one.
+        width, missing = codes.shape[1], -codes.shape[1] % block.last
+        groups = (F.pad(codes, (0, missing)) if missing else codes).reshape(-1, block.last)
+        zero_point = None if zero_point is None else zero_point.flatten()
+        rows = torch.ops.fxquant.dequantize(groups, scale.flatten(), zero_point)
+        return cast(rows.reshape(len(codes), -1)[:, :width], self.dtype)
 
     def weight(self) -> Tensor:
         return self.layout.from_rows(self.rows())
@@ -203,10 +211,17 @@ class IntegerLayer(State):
         return self.run(self.kernel_input(x), bias, outputs, options)
 
     def kernel_input(self, x: Tensor) -> Tensor:
-        x = smoothed(x, self.own_factors(), -1)
-        if self.format.dynamic_input is None:
+        return self.rounded_input(smoothed(x, self.own_factors(), -1))
+
+    @property
+    def dynamic_input(self) -> NumberFormat | None:
+        """How it rounds its own input, if it does."""
+        return self.format.dynamic_input if self.layout.kind == "linear" else None
+
+    def rounded_input(self, x: Tensor) -> Tensor:
+        if self.dynamic_input is None:
             return x
-        return affine.fake_quantize_dynamically(x, self.format.dynamic_input)
+        return affine.fake_quantize_dynamically(x, self.dynamic_input)
 
     def run(
         self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options
@@ -220,7 +235,11 @@ class IntegerLayer(State):
         def of_each(values: Tensor) -> Tensor:
             if values.numel() == 1:
                 return values
-            return F.embedding(ids, affine.spread(values, self.codes, self.format.codes.block))
+            found = F.embedding(ids, values.view(len(values), -1))
+            if (size := self.format.codes.block.last) is None:
+                return found
+            each = found[..., None].expand(*found.shape, size)
+            return each.flatten(-2)[..., : self.codes.shape[1]]
 
         steps = F.embedding(ids, self.codes).float()
         steps = steps if self.zero_point is None else steps - of_each(self.zero_point)

@@ -13,7 +13,7 @@ from fxquant.plan.context import Context
 from fxquant.plan.eligibility import obstacle
 from fxquant.plan.fusing import Fusing, main_node
 from fxquant.spec.config import Precision
-from fxquant.spec.formats import WeightFormat
+from fxquant.spec.kernels import float_input_reason, too_wide_reason
 from fxquant.spec.targets import OpSupport
 
 
@@ -91,6 +91,8 @@ def split(graph: fx.Graph, module: nn.Module, context: Context) -> Units:
         is_work = node.op.startswith("call_") and not (is_constant(node) or is_metadata(node))
         if is_work and node not in units:
             units[node] = _single(node, module, context)
+    for unit in dict.fromkeys(units.values()):
+        _mind_width(unit, context)
     return Units(units, near_misses)
 
 
@@ -101,6 +103,17 @@ def _force(unit: Unit, missing_kernel: Reason | None) -> None:
         unit.reason = missing_kernel and Reason.of(
             ReasonCode.FLOAT_BETWEEN_QUANTIZERS, reason=missing_kernel.text
         )
+
+
+def _mind_width(unit: Unit, context: Context) -> None:
+    """With activations too wide for the kernels, only layers keep their quantizers."""
+    bits = None if unit.precision is None else unit.precision.activation_bits
+    lack = too_wide_reason(bits, context.target)
+    if lack and unit.role is Role.LAYER:
+        unit.is_one_kernel = False
+        unit.reason = Reason.of(ReasonCode.FLOAT_BETWEEN_QUANTIZERS, reason=lack.text)
+    elif lack and unit.role in (Role.ARITHMETIC, Role.MATMUL, Role.UNARY):
+        unit.role, unit.reason = Role.FLOAT, lack
 
 
 def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
@@ -123,16 +136,18 @@ def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
             unit.reason = Reason.of(
                 ReasonCode.UNSUPPORTED_WITH_INTEGER_WEIGHTS, reason=unsupported.text
             )
-        elif op.kind == "embedding" or not precision.has_static_activations:
-            unit.role, unit.reason = Role.WEIGHTS_ONLY, Reason.of(ReasonCode.WEIGHTS_ONLY)
-            if WeightFormat.of(precision, context.target, op.kind).dynamic_input:
-                unit.rounds_own_input, unit.reason = True, None
+        elif reason := float_input_reason(precision, context.target, op.kind):
+            unit.role, unit.reason = Role.WEIGHTS_ONLY, reason
+        elif precision.dynamic_activations:
+            unit.role, unit.rounds_own_input = Role.WEIGHTS_ONLY, True
     elif unsupported:
         unit.reason = unsupported
     elif support.support == "passthrough":
         unit.role = Role.PASSTHROUGH
-    elif not precision.has_static_activations:
+    elif precision.activation_bits is None:
         unit.reason = Reason.of(ReasonCode.CONFIG_IS_WEIGHTS_ONLY)
+    elif precision.dynamic_activations:
+        unit.reason = Reason.of(ReasonCode.CONFIG_IS_DYNAMIC)
     elif rule:
         known = rule.name in context.target.kernels
         _force(

@@ -30,7 +30,7 @@ from fxquant.prepared.detaching import detach, float_copy
 from fxquant.prepared.parts import own_parts
 from fxquant.prepared.root import Root
 from fxquant.prepared.store import STORE
-from fxquant.spec import targets
+from fxquant.spec import kernels, targets
 from fxquant.spec.config import Config
 from fxquant.spec.selection import Selection
 from fxquant.spec.targets import Target
@@ -112,7 +112,7 @@ def auto_prepare(
         )
     library = Library(patterns or patterns_kept)
     job = Job(model, targets.resolve(target), Selection(config, model), library, copy)
-    _check_bits(job.selection, job.target)
+    _check_formats(job.selection, job.target)
     python = dict.fromkeys(job.selection.python_paths(), Refusal.of(RefusalCode.KEEP_PYTHON))
     if example_inputs is None:
         compiler = job.build(python, None)
@@ -305,19 +305,6 @@ def _is_quantized_by_torch(module: nn.Module) -> bool:
     )
 
 
-def _check_bits(selection: Selection, target: Target) -> None:
+def _check_formats(selection: Selection, target: Target) -> None:
     for precision in selection.precisions():
-        where = selection.config.file or "config"
-        if precision.symmetric_weights is False and not target.asymmetric_weights:
-            raise ConfigError(
-                f"{where}: {target.name} has symmetric weights only. Use the target 'reference'."
-            )
-        if precision.bias_bits is not None and not 4 <= precision.bias_bits <= 32:
-            raise ConfigError(f"{where}: bias_bits must lie between 4 and 32.")
-        for key in ("weight_bits", "activation_bits"):
-            bits, (least, most) = getattr(precision, key), getattr(target, key)
-            if bits is not None and not least <= bits <= most:
-                raise ConfigError(
-                    f"{where}: {key} is {bits}, but the target "
-                    f"{target.name} takes {least} to {most}. The target 'reference' takes the most."
-                )
+        kernels.check(precision, target, selection.config.file or "config")

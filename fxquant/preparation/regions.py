@@ -94,7 +94,6 @@ def _weights_of(module: nn.Module, path: str, context: Context) -> list[Weight]:
                 "weight" in name and is_matrix and not name.endswith(_HOOKED)
             )
             kind = "linear" if parameter.dim() == 2 else f"conv{min(parameter.dim() - 2, 3)}d"
-            kind = "embedding" if isinstance(module, nn.Embedding) else kind
             number_format = WeightFormat.of(precision, context.target, kind)
             weights.append(Weight(full_path, module, number_format, is_declared))
     return weights

@@ -6,6 +6,7 @@ from fxquant.plan.context import Context
 from fxquant.prepared.store import Store
 from fxquant.prepared.weights import Weight
 from fxquant.spec.formats import ActivationFormat
+from fxquant.spec.kernels import float_input_reason
 
 
 def reserve(weight: Weight, store: Store, context: Context) -> None:
@@ -20,7 +21,8 @@ def reserve(weight: Weight, store: Store, context: Context) -> None:
     if can_smooth and context.rules.balances_channels:
         # Any other weight may be read with either axis for its input.
         quantizer.reserve_smoothing(tensor.shape[1] if is_table else max(tensor.shape))
-    if not precision.has_static_activations:
+    kind = "linear" if tensor.dim() == 2 else "conv2d"  # any other convolution is as that one
+    if precision.dynamic_activations or float_input_reason(precision, context.target, kind):
         return
     ends = ["input", "output"]
     if weight.attribute == "in_proj_weight":  # attention's keys and values are inputs too

@@ -58,6 +58,7 @@ class Config(Precision):
         symmetric_activations: Fix each zero point at the middle code.
         learn_ranges: Learn the ranges, as in LSQ, in place of a moving average.
         group_size: A scale for each so many inputs of a row, in linear layers and embeddings.
+            docs/formats.md has the sizes that each target takes.
         dynamic_activations: Range each token at run time, before a linear layer. That needs no
             calibration, and all else stays in float.
         overrides: From a selector to any of the settings above, or to "float". Later ones win.
@@ -68,7 +69,8 @@ class Config(Precision):
         file: Where it was read from, for messages.
 
     Raises:
-        ConfigError: A value has the wrong type, or an override has an unknown key.
+        ConfigError: A value has the wrong type, two contradict each other, or an override has an
+            unknown key.
 
     Example:
         >>> import torch, fxquant
@@ -86,6 +88,7 @@ class Config(Precision):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        _check_together(vars(self), "config")
         overrides = {key: _override(key, value) for key, value in self.overrides.items()}
         object.__setattr__(self, "overrides", overrides)
         for selector in (*overrides, *self.keep_float, *self.keep_python):
@@ -151,4 +154,24 @@ def _override(selector: Selector, value: object) -> Override:
     if isinstance(value, Mapping) and any(isinstance(item, Mapping) for item in value.values()):
         raise ConfigError(f'{where} is nested. Put a name with dots in quotes: "a.b" = {{...}}.')
     changes = settings.known_keys(value, settings.field_names(Precision), where)
-    return settings.checked_values(Precision, changes, where)
+    _check_together(changes := settings.checked_values(Precision, changes, where), where)
+    return changes
+
+
+def _check_together(given: Mapping[str, Any], where: str) -> None:
+    """Of the settings of one table. An override may still turn off what the config turns on."""
+    if (size := given.get("group_size")) is not None:
+        if size < 2:
+            raise ConfigError(
+                f"{where}: group_size is {size}. Give 2 or more, such as 32, or None."
+            )
+        if given.get("per_channel") is False:
+            raise ConfigError(
+                f"{where}: group_size splits each output channel's scale, and per_channel=False "
+                "shares one among them all. Remove one of the two."
+            )
+    if given.get("dynamic_activations") and given.get("activation_bits", 8) is None:
+        raise ConfigError(
+            f"{where}: dynamic_activations rounds activations, and activation_bits=None leaves "
+            "them in float. Remove one of the two."
+        )

@@ -79,6 +79,7 @@ class NumberFormat(Stored):
     symmetric: bool = False  # the zero point is the middle code
     power_of_two: bool = False  # each scale is one
     rounding: Rounding = "half_even"
+    bfloat16_scales: bool = False
 
     @property
     def middle_code(self) -> int:
@@ -87,7 +88,7 @@ class NumberFormat(Stored):
     @property
     def has_free_scales(self) -> bool:
         """Whether each row of a weight can take any scale."""
-        return self.block.separates_rows and not self.power_of_two
+        return self.block.separates_rows and not (self.power_of_two or self.bfloat16_scales)
 
     @property
     def commutes_with_fold(self) -> bool:
@@ -98,7 +99,8 @@ class NumberFormat(Stored):
     def to_list(self) -> list[Any]:
         dtype, block = self.dtype, self.block
         numbers = dtype.bits, dtype.signed, *self.limits, block.first, block.middle, block.last
-        return [*numbers, self.symmetric, self.power_of_two, self.rounding]
+        later = [True] if self.bfloat16_scales else []
+        return [*numbers, self.symmetric, self.power_of_two, self.rounding, *later]
 
     @classmethod
     def from_list(cls, data: Sequence[Any]) -> Self:

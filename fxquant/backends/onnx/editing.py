@@ -1,7 +1,8 @@
 """Small tools for editing an ONNX graph."""
 
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy
@@ -10,6 +11,7 @@ import onnx_ir as ir
 _serial = itertools.count()
 STACK_TRACE = "pkg.torch.onnx.stack_trace"  # a node's metadata, as the exporter names it
 LABEL = "fxquant.op"  # a node's metadata: the integer op that it is part of
+CONTRIB = "com.microsoft"  # the domain of ONNX Runtime's own ops
 
 
 def array_of(value: ir.Value | None) -> Any:
@@ -62,6 +64,33 @@ def before(anchor: ir.Node, op_type: str, *inputs: ir.Value | None, **attributes
     if LABEL in anchor.metadata_props:
         node.metadata_props[LABEL] = anchor.metadata_props[LABEL]
     return node.outputs[0]
+
+
+class Writer:
+    """Adds nodes before an anchor, with a method for each op. Other operands become constants."""
+
+    def __init__(self, anchor: ir.Node) -> None:
+        assert isinstance(anchor.graph, ir.Graph)
+        self.anchor, self.graph = anchor, anchor.graph
+
+    def __getattr__(self, op_type: str) -> Callable[..., ir.Value]:
+        return functools.partial(self._node, op_type)
+
+    def kernel(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """An op of ONNX Runtime's own, which does the anchor's work and has its label."""
+        value = before(self.anchor, op_type, *map(self._value, inputs), **attributes)
+        value.producer().domain = CONTRIB  # type: ignore[union-attr]
+        self.graph.opset_imports[CONTRIB] = 1
+        return value
+
+    def _node(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        self.anchor.prepend(node := _new_node(op_type, [*map(self._value, inputs)], attributes))
+        return node.outputs[0]
+
+    def _value(self, item: Any) -> ir.Value | None:
+        if item is None or isinstance(item, ir.Value):
+            return item
+        return constant(self.graph, numpy.float32(item) if type(item) is float else item)
 
 
 def interpose(value: ir.Value, op_type: str, *inputs: ir.Value | None) -> ir.Value:

@@ -10,6 +10,7 @@ import torch
 from fxquant.backends.captured import label_of
 from fxquant.backends.onnx import movement
 from fxquant.backends.onnx.editing import LABEL
+from fxquant.backends.onnx.runtime_products import INT8_LEVEL
 from fxquant.deployment.protocol import Kernel
 
 _SCOPES = "pkg.torch.onnx.name_scopes"  # a list, which ends in the name of the FX node
@@ -52,6 +53,8 @@ def kernels_in(optimized: ir.Graph, labels: Mapping[str, str]) -> list[Kernel]:
     for node in optimized:
         name = _RENAMED.sub("", node.name or "", count=1)
         is_integer = node.op_type in _INTEGER or node.op_type.startswith("QLinear")
+        if node.op_type == "MatMulNBits":
+            is_integer = node.attributes.get_int("accuracy_level") == INT8_LEVEL
         op = missing.pop(name, None) if node.op_type not in _AUXILIARY else None
         kernels.append(Kernel(node.op_type, is_integer, (op,) if op else ()))
     return kernels + [Kernel(None, False, (op,)) for op in missing.values()]

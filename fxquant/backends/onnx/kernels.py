@@ -24,6 +24,28 @@ def _is_zeros(value: ir.Value | None) -> bool:
     return (array := array_of(value)) is not None and not array.any()
 
 
+def expand_weights_at_load(graph: ir.Graph) -> None:
+    """For a float kernel. ONNX Runtime folds a Cast and a Mul, but dequantizes on each call."""
+    for node in list(graph):
+        if node.op_type != "DequantizeLinear":
+            continue
+        parts = list(map(array_of, node.inputs))
+        if any(part is None for part in parts) or parts[2].any():
+            continue
+        if any(map(_may_be_integer_kernel, node.outputs[0].consumers())):
+            continue
+        op, (codes, scale, _) = editing.Writer(node), parts
+        steps = op.Cast(node.inputs[0], to=ir.DataType.FLOAT)
+        editing.replace(node.outputs[0], op.Mul(steps, scale.reshape(-1, *[1] * (codes.ndim - 1))))
+        graph.remove(node, safe=True)
+
+
+def _may_be_integer_kernel(node: ir.Node) -> bool:
+    source = _source_of_integers(node.inputs[0])
+    takes_bytes = source is not None and array_of(source.inputs[2]).itemsize == 1
+    return takes_bytes or editing.LABEL in node.metadata_props
+
+
 def fence_float_ops(graph: ir.Graph, is_for_openvino: bool) -> None:
     """Runtimes turn an op between two quantizers into an integer one. These must stay float."""
     for node in list(graph):
@@ -36,19 +58,19 @@ def fence_float_ops(graph: ir.Graph, is_for_openvino: bool) -> None:
         else:
             is_layer = node.op_type in ("Conv", "ConvTranspose", "Gemm")
             stays_float = is_layer and not editing.producer(node.inputs[1], "DequantizeLinear")
-        if stays_float and _comes_from_integers(node.inputs[0]):
+        if stays_float and _source_of_integers(node.inputs[0]):
             lowest = constant(graph, numpy.float32("-inf"))
             node.replace_input_with(0, before(node, "Max", node.inputs[0], lowest))
 
 
-def _comes_from_integers(value: ir.Value | None) -> bool:
+def _source_of_integers(value: ir.Value | None) -> ir.Node | None:
     while (
         value is not None
         and (node := value.producer()) is not None
         and node.op_type in movement.ON_INTEGERS
     ):
         value = node.inputs[0]
-    return activation_source(value) is not None
+    return activation_source(value)
 
 
 def choose_integer_ops(graph: ir.Graph) -> None:

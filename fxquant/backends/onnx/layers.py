@@ -13,6 +13,8 @@ from fxquant.prepared.parts import parts_of
 
 def respell(model: nn.Module) -> None:
     for layer in parts_of(model, "export").store.all_of(IntegerLayer):
+        if type(layer) is not IntegerLayer:
+            continue
         if layer.layout.kind == "linear":
             layer.__class__ = _MatrixLinear
         elif layer.layout.kind == "conv_transpose2d":

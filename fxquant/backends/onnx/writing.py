@@ -14,6 +14,7 @@ from fxquant.backends.onnx import (
     movement,
     naming,
     opsets,
+    products,
     recording,
     session,
 )
@@ -74,10 +75,13 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     axes, opset = job.dynamic_axes, opsets.checked(job.options["opset"])
     model, is_widened = _translated(job, is_for_openvino)
     ir.passes.common.RemoveUnusedNodesPass()(model)
-    ir.passes.common.DeduplicateInitializersPass()(model)
+    ir.passes.common.DeduplicateHashedInitializersPass()(model)
     ir.passes.common.CommonSubexpressionEliminationPass()(model)
     graph = model.graph
+    products.expand(model, is_for_runtime := job.target.runtime == "onnxruntime")
     kernels.drop_zero_biases(graph)
+    if is_for_runtime:
+        kernels.expand_weights_at_load(graph)
     kernels.fence_float_ops(graph, is_for_openvino)
     if not is_for_openvino:  # which fuses the plain form best
         kernels.choose_integer_ops(graph)
@@ -103,10 +107,12 @@ def _translated(job: BackendJob, is_for_openvino: bool) -> tuple[ir.Model, bool]
     """The model in plain QDQ form, and whether it has been widened from half precision."""
 
     def edit(model: nn.Module) -> None:
+        products.respell(model)
         if not is_for_openvino:
             layers.respell(model)
 
-    if not any(job.dynamic_axes) and (model := follow_call(job, edit, recording.recorded)):
+    can_record = not (any(job.dynamic_axes) or products.layers_of(job.model))
+    if can_record and (model := follow_call(job, edit, recording.recorded)):
         return model, False
     from fxquant.backends.onnx import exporting  # slow to import
 

@@ -24,6 +24,10 @@ _BOUNDS = {
     "depthwise_weight_limit": (1, 127),
     "bias_bits": (4, 32),
     "accumulator_bits": (8, 64),
+    "kernel_activation_bits": (2, 16),
+    "group_sizes": (2, 1 << 16),
+    "group_weight_bits": (1, 8),
+    "dynamic_bits": (2, 16),
 }
 
 
@@ -60,6 +64,17 @@ class Target(Stored):
         runtime: The name of the back end that runs it.
         ops: How each kind of op runs, as docs/targets.md describes. Any other is float.
         kernels: The fusion patterns and rules that have a kernel of their own.
+        kernel_activation_bits: The widest activations that its integer kernels take. An op on
+            wider ones runs in float between quantizers.
+        group_sizes: Those that a config may ask for. None allows any.
+        group_weight_bits: The widest weights in groups.
+        group_activations: With which activations, "static" or "dynamic", weights in groups have
+            an integer kernel. With the others, a layer's input stays float.
+        bfloat16_group_scales: Whether the runtime holds the scales of groups in bfloat16.
+        dynamic_bits: The narrowest and the widest dynamic activations that have a kernel, if any.
+        symmetric_dynamic: Whether their ranges are symmetric.
+        dynamic_per_group: Whether, before weights in groups, each group of a token's values has
+            a range of its own.
 
     Raises:
         ConfigError: A value is out of bounds, or an op or the runtime is unknown.
@@ -87,6 +102,14 @@ class Target(Stored):
     runtime: str = "reference"
     ops: Mapping[str, Any] = field(default_factory=dict)
     kernels: Sequence[str] = ()
+    kernel_activation_bits: int = 16
+    group_sizes: Sequence[int] | None = None
+    group_weight_bits: int = 8
+    group_activations: Sequence[Literal["static", "dynamic"]] = ("static", "dynamic")
+    bfloat16_group_scales: bool = False
+    dynamic_bits: tuple[int, int] | None = (2, 16)
+    symmetric_dynamic: bool = True
+    dynamic_per_group: bool = False
 
     def __post_init__(self) -> None:
         settings.check_fields(self, "target")
