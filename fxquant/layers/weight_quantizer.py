@@ -18,6 +18,9 @@ from fxquant.util.torch_private import buffer_table, parameter_table, unsaved_bu
 
 # With so few codes, a range out to the largest weight wastes most of them. In multiples of the RMS:
 REACH = {1: 0.8, 2: 1.2, 3: 2.1, 4: 2.9}
+# A group's largest weight is too important to clip, and one side of these codes is the longer.
+_BITS_BY_SIDES = (3, 4)
+_OVERHANG = 0.25  # in steps: how far beyond its end code that weight may lie
 # The first entries of `fitted`: the weights of what follows them, and of the offsets. Those
 # suit the rows that they were refined on, which are the stored weight's rows or its columns.
 CORRECTION, CLIP, REFINED, REFINED_TRANSPOSED, HEAD = range(5)
@@ -26,7 +29,7 @@ CORRECTION, CLIP, REFINED, REFINED_TRANSPOSED, HEAD = range(5)
 class Fit(NamedTuple):
     """What calibration, refinement and learning have found. None stands for zeros."""
 
-    log_clip: Tensor | None = None  # of a factor on each row's range
+    log_clip: Tensor | None = None  # of a factor on each row's range, or (rows, groups) of them
     correction: Tensor | None = None  # added to each bias, to undo the mean error of rounding
     is_refined: Flag = False
 
@@ -49,14 +52,28 @@ class WeightQuantizer(State):
         self.name, self.format, self.shape = name, number_format, tuple(shape)
         self.rows = max(shape[0], shape[1] * groups)  # whichever axis an op takes for its output
         is_learned = number_format.learned
-        self.register_buffer("fitted", state.zeros(HEAD + self.rows * (1 if is_learned else 2)))
+        clips = self._clip_count()
+        self.register_buffer("fitted", state.zeros(HEAD + self.rows + (0 if is_learned else clips)))
         self.register_parameter(
-            "log_clip", nn.Parameter(state.zeros(self.rows)) if is_learned else None
+            "log_clip", nn.Parameter(state.zeros(clips)) if is_learned else None
         )
         self.register_buffer("offsets", torch.zeros(math.prod(shape) + 1, dtype=torch.float16))
 
     def extra_repr(self) -> str:
         return f"{self.name}, bits={self.format.bits}"
+
+    @property
+    def has_groups(self) -> bool:
+        return not self.format.codes.block.spans_rows
+
+    def _scale_counts(self, transposed: bool) -> list[int]:
+        """For a matrix in groups: its rows, and the groups in each."""
+        return self.format.codes.block.counts(self.shape[::-1] if transposed else self.shape)
+
+    def _clip_count(self) -> int:
+        if not self.has_groups:
+            return self.rows
+        return max(math.prod(self._scale_counts(transposed)) for transposed in (False, True))
 
     def reserve_smoothing(self, columns: int) -> None:
         """For a layer with no input quantizer: its columns are multiplied by factors of its own."""
@@ -77,7 +94,7 @@ class WeightQuantizer(State):
         """For a weight that a graph meets after preparation, when the keys are fixed."""
         self.format = dataclasses.replace(self.format, learned=False)
         parameter_table(self)["log_clip"] = None
-        self.fitted = state.zeros(HEAD + 2 * self.rows)
+        self.fitted = state.zeros(HEAD + self.rows + self._clip_count())
         unsaved_buffers(self).update(("fitted", "offsets"))
         return self
 
@@ -104,13 +121,23 @@ class WeightQuantizer(State):
                     "refine(), or load the refined model's state_dict into it once."
                 )
             parts = [
-                fitted[start : start + rows] / weight if weight > 0 else None
-                for start, weight in ((HEAD, weights[CORRECTION]), (HEAD + rows, weights[CLIP]))
+                fitted[part] / weight if weight > 0 else None
+                for part, weight in (
+                    (slice(HEAD, HEAD + rows), weights[CORRECTION]),
+                    (slice(HEAD + rows, None), weights[CLIP]),
+                )
             ]
+        elif self.has_groups:
+            shares = weights.clamp_min(LEAST_WEIGHT)
+            parts = [fitted[HEAD : HEAD + rows] / shares[CORRECTION]]
+            parts.append(fitted[HEAD + rows :] / shares[CLIP])
         else:
             values = fitted[HEAD:].view(-1, rows)
             parts = list((values / weights[: len(values), None].clamp_min(LEAST_WEIGHT)).unbind())
         log_clip = self.log_clip if self.format.learned else parts[CLIP]
+        if log_clip is not None and self.has_groups:
+            counts = self._scale_counts(layout.transposed)
+            log_clip = log_clip[: math.prod(counts)].view(counts)
         can_be_refined = not layout.kind.startswith("conv_transpose")
         is_refined = can_be_refined and weights[REFINED + layout.transposed] > 0
         return Fit(log_clip, parts[CORRECTION], is_refined)
@@ -121,6 +148,13 @@ class WeightQuantizer(State):
         self.set_smoothing(None)
 
     def set_log_clip(self, values: Tensor) -> None:
+        """Takes one value for each row, or (rows, groups) of them."""
+        if self.has_groups and values.dim() == 1:
+            counts = self._scale_counts(transposed=len(values) not in (1, self.shape[0]))
+            values = values[:, None].expand(counts)
+        self._set_flat_clips(values.flatten())
+
+    def _set_flat_clips(self, values: Tensor) -> None:
         if self.log_clip is None:
             self._set(CLIP, self.fitted[HEAD + self.rows :], values)
         else:
@@ -142,7 +176,7 @@ class WeightQuantizer(State):
             clips = other.fitted[HEAD + other.rows :] / other.fitted[CLIP].clamp_min(LEAST_WEIGHT)
         else:
             clips = other.log_clip.detach()
-        self.set_log_clip(clips)
+        self._set_flat_clips(clips)
         self.fitted[REFINED:HEAD] = other.fitted[REFINED:HEAD]
         self.offsets.copy_(other.offsets)
 
@@ -166,10 +200,15 @@ class WeightQuantizer(State):
             low, high = low[None], high[None]
         if not codes.symmetric:
             low, high = low.clamp_max(0), high.clamp_min(0)
+        elif self.has_groups and codes.dtype.bits in _BITS_BY_SIDES:
+            first, last = codes.limits
+            low, high = low * (last / (_OVERHANG - first)), high * (last / (_OVERHANG + last))
         elif codes.dtype.bits in REACH:
             reach = affine.root_mean_squares(rows, codes.block) * REACH[codes.dtype.bits]
             low, high = torch.maximum(low, -reach), torch.minimum(high, reach)
-        gain = None if fit.log_clip is None else per_row(fit.log_clip[: len(low)].exp(), low)
+        gain = None if fit.log_clip is None else fit.log_clip[: len(low)].exp()
+        if gain is not None and gain.dim() == 1:
+            gain = per_row(gain, low)
         return affine.choose_qparams(low, high, codes, gain)
 
     def steps(self, rows: Tensor, qparams: QParams, fit: Fit, factor: Tensor | None) -> Tensor:

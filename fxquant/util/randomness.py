@@ -35,7 +35,7 @@ def kept() -> contextlib.AbstractContextManager[None]:
     So do Python's and NumPy's, unless another thread exists, whose numbers would repeat if they
     were rewound. Do not seed a global generator inside the block, for the same reason.
     """
-    return _rewound() if threading.active_count() == 1 else _private()
+    return _rewound() if threading.active_count() == 1 else private()
 
 
 @contextlib.contextmanager
@@ -57,8 +57,9 @@ def _rewound() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _private() -> Iterator[None]:
-    mode = _PrivateGenerators()
+def private(seed: int = _SEED) -> Iterator[None]:
+    """In this block, the thread's random ops draw from generators of their own."""
+    mode = _PrivateGenerators(seed)
     with undone_by(mode.stop):
         mode.start()
         yield
@@ -67,8 +68,9 @@ def _private() -> Iterator[None]:
 class _PrivateGenerators(DispatchMode):
     """Hands a generator of its own to each random op that was given none."""
 
-    def __init__(self) -> None:
+    def __init__(self, seed: int) -> None:
         super().__init__()
+        self.seed = seed
         self.generators: dict[torch.device, torch.Generator] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,7 +83,7 @@ class _PrivateGenerators(DispatchMode):
         if device.type == "meta":
             return func(*args, **kwargs)
         if device not in self.generators:
-            self.generators[device] = torch.Generator(device).manual_seed(_SEED)
+            self.generators[device] = torch.Generator(device).manual_seed(self.seed)
         if func is torch.ops.aten.native_dropout.default and args[2] is not False:
             return _dropout(args[0], args[1], self.generators[device])
         seeded = _with_generator(func)

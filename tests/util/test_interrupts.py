@@ -160,6 +160,18 @@ def test_in_calibrate(ready, count=20):
         assert model.eval()(X).tolist() in answers
 
 
+def test_in_refine(ready, count=30):
+    def make():
+        return copy.deepcopy(ready)
+
+    def refine(model):
+        fxquant.refine(model, [X, 2 * X])
+
+    refine(done := make())
+    for _ in assert_harmless(make, refine, count, [picture(make()), picture(done)]):
+        assert "fxquant" not in [thread.name for thread in threading.enumerate()]
+
+
 def test_in_convert(ready, count=20):
     list(assert_harmless(lambda: ready, fxquant.convert, count, [picture(ready)]))
 
