@@ -30,7 +30,9 @@ class Histogram:
         self.shift, self.width = _MANTISSA_BITS - fineness, octaves << fineness
         self.counts = torch.zeros(channels, 2, self.width)  # the positive values first
         self.low, self.high = torch.zeros(2, channels)
-        self.samples = 0  # for each channel
+        self.samples = self.examples = 0  # for each channel
+        # For each channel, the largest magnitudes of the two examples that reach furthest.
+        self.records = torch.zeros(0, channels)
 
     @property
     def peaks(self) -> Tensor:
@@ -43,16 +45,19 @@ class Histogram:
     def add(self, x: Tensor) -> bool:
         """False, with nothing added, if a value is not finite."""
         x, channels = x.detach().float(), len(self.counts)
+        examples = len(x) if x.dim() > -(self.axis or -1) else 1
         if self.axis is None:
-            x = x.reshape(1, 1, -1)
+            x = x.reshape(examples, 1, 1, -1)
         elif x.stride(self.axis) == 1:
-            x = x.movedim(self.axis, -1).reshape(-1, channels, 1)
+            x = x.movedim(self.axis, -1).reshape(examples, -1, channels, 1)
         else:
-            x = x.reshape(-1, channels, math.prod(x.shape[self.axis :][1:]))
-        low, high = x.amin((0, 2)).cpu(), x.amax((0, 2)).cpu()
+            x = x.reshape(examples, -1, channels, math.prod(x.shape[self.axis :][1:]))
+        lows, highs = x.amin((1, 3)), x.amax((1, 3))
+        low, high = lows.amin(0).cpu(), highs.amax(0).cpu()
         if not (high - low).isfinite().all():
             return False
         self._widen(low, high)
+        self._note_records(torch.maximum(-lows, highs))
         firsts = torch.arange(channels, dtype=torch.int32) * 2 * self.width
         offsets, firsts = (t[:, None].to(x.device) for t in (firsts - self._bases(), firsts))
         bins = x.abs().view(torch.int32).bitwise_right_shift_(self.shift)
@@ -62,14 +67,17 @@ class Histogram:
         counts = torch.bincount(bins.flatten(), minlength=self.counts.numel())
         self.counts += counts.view_as(self.counts).cpu()
         self.samples += x.numel() // channels
+        self.examples += examples
         return True
 
     def merge(self, other: "Histogram") -> None:
         """It may widen ``other``."""
         self._widen(other.low, other.high)
         other._widen(self.low, self.high)
+        self._note_records(other.records)
         self.counts += other.counts
         self.samples += other.samples
+        self.examples += other.examples
 
     def limit(self, low: float, high: float) -> None:
         """Count the values outside these ends as if they were at them."""
@@ -79,6 +87,15 @@ class Histogram:
         places = (values.abs().view(torch.int32) >> self.shift) - self._bases()[channels]
         indices = channels, (values < 0).long(), places.clamp(0, self.width - 1)
         self.counts.zero_().index_put_(indices, counts, accumulate=True)
+
+    @property
+    def runners_up(self) -> Tensor:
+        """The peaks that there would be without the example that sets each."""
+        return self.records[-1].minimum(self.peaks) if len(self.records) else self.peaks
+
+    def _note_records(self, peaks: Tensor) -> None:
+        both = torch.cat((self.records.to(peaks.device), peaks))
+        self.records = both.topk(min(len(both), 2), 0).values.cpu()
 
     def _bases(self) -> Tensor:
         """The leading bits of each channel's lowest bin."""

@@ -10,8 +10,8 @@ from fxquant.spec.number_format import NumberFormat
 
 _TAIL = 1e-4  # that "percentile" drops at each end
 _WIDEST_CLIPPED = 10
-# Factors take many channels near the range's end, and new data exceeds each one's extreme now and
-# then. In as much data again, about so many values reach these multiples of it.
+# New data exceeds each channel's extreme now and then. In as much data again, about so many values
+# reach these multiples of it.
 _EXCESSES, _EXCESS_COUNTS = torch.tensor([[1.1, 1.3, 1.6], [1.0, 0.15, 0.02]])
 _COARSE = 16  # so many trailing bits of a value do not matter
 
@@ -30,6 +30,11 @@ class Ranges:
     ) -> None:
         self.format, self.samples, self.bins = number_format, histogram.samples, histogram.bins()
         self.ends = torch.stack((histogram.low, histogram.high))
+        self.runners_up = histogram.runners_up
+        # In a sequence the largest values are often those of the few tokens that matter most, such
+        # as a class token or an attention sink. A convolution treats all positions alike.
+        tokens = histogram.samples / max(histogram.examples, 1) if histogram.axis == -1 else 1
+        self.clipping_weight = max(tokens, 1) ** 0.5
         is_known = importance is not None and bool((importance * histogram.peaks).any())
         self.importance = importance if is_known else torch.ones(self.ends.shape[1]).double()
 
@@ -38,10 +43,11 @@ class Ranges:
         is_clipping = method == "mse" and self.format.dtype.bits <= _WIDEST_CLIPPED
         bins, ends, importance = self.bins, self.ends, self.importance
         assert importance is not None
+        if is_clipping:
+            bins, ends = self._with_excesses(), ends * _EXCESSES[-1]
         if factors is not None:
-            bins = self._with_excesses() if is_clipping else bins
             bins = bins._replace(values=bins.values / factors[bins.channels])
-            ends = ends / factors * (_EXCESSES[-1] if is_clipping else 1)
+            ends = ends / factors
             importance = importance * factors.double().square()
         low, high = ends.min().item(), ends.max().item()
         if not len(bins.values):
@@ -57,16 +63,17 @@ class Ranges:
             lows, highs = (end * (shrink if end else shrink[:1]) for end in (low, high))
             lows = lows[:, None]
         steps = (highs - lows) / ((1 << self.format.dtype.bits) - 1)
-        errors = _clipping(-values.flip(0), weights.flip(0), -lows)
-        errors = errors + _clipping(values, weights, highs) + _rounding(values, weights, steps)
+        errors = _clipping(-values.flip(0), weights.flip(0), -lows) + _clipping(values, weights, highs)
+        errors = self.clipping_weight * errors + _rounding(values, weights, steps)
         best = errors.argmin()
         chosen = [each.expand_as(errors).flatten()[best].item() for each in (lows, highs, errors)]
         return Range(max(chosen[0], low), min(chosen[1], high), chosen[2] / self.samples)
 
     def _with_excesses(self) -> Bins:
+        counts = _EXCESS_COUNTS / self.clipping_weight
         values = self.ends[..., None] * _EXCESSES
         channels = torch.arange(self.ends.shape[1])[:, None]
-        extra = (each.expand_as(values).flatten() for each in (channels, values, _EXCESS_COUNTS))
+        extra = (each.expand_as(values).flatten() for each in (channels, values, counts))
         return Bins(*map(torch.cat, zip(self.bins, extra, strict=True)))
 
 
