@@ -1,17 +1,18 @@
 """Splits a graph into units, fused groups and single ops, and says what each could become."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import fx, nn
 
-from fxquant.ir.facts import data_users, is_constant, is_metadata, op_of
+from fxquant.ir.facts import data_users, facts, is_constant, is_metadata, op_of
 from fxquant.ir.op import ARITHMETIC, PLUMBING, WEIGHTED
 from fxquant.ir.reasons import Reason, ReasonCode
 from fxquant.match.matcher import find
 from fxquant.plan.context import Context
 from fxquant.plan.eligibility import obstacle
 from fxquant.plan.fusing import Fusing, main_node
+from fxquant.plan.records import layout_of
 from fxquant.spec.config import Precision
 from fxquant.spec.kernels import float_input_reason, too_wide_reason
 from fxquant.spec.targets import OpSupport
@@ -116,6 +117,20 @@ def _mind_width(unit: Unit, context: Context) -> None:
         unit.role, unit.reason = Role.FLOAT, lack
 
 
+def _cuts_patches(node: fx.Node, context: Context) -> bool:
+    """A norm usually follows, which would magnify the rounding of a patch with little contrast."""
+    size, options = list(facts(node).weight_shape or ())[2:], op_of(node).options
+    if op_of(node).kind != "conv2d" or not context.rules.spares_fragile_values or len(size) != 2:
+        return False
+    geometry = {key: options[key] for key in ("stride", "padding", "dilation") if key in options}
+    computed: list[fx.Node] = []
+    fx.node.map_arg(geometry, computed.append)
+    if computed:
+        return False
+    layout, tiling = layout_of(node), (size, [(0, 0)] * 2, [1, 1])
+    return layout.groups == 1 and min(size) > 1 and layout.geometry(geometry, size) == tiling
+
+
 def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
     op, precision = op_of(node), context.precision(node)
     if op.kind in PLUMBING:
@@ -140,6 +155,8 @@ def _single(node: fx.Node, module: nn.Module, context: Context) -> Unit:
             unit.role, unit.reason = Role.WEIGHTS_ONLY, reason
         elif precision.dynamic_activations:
             unit.role, unit.rounds_own_input = Role.WEIGHTS_ONLY, True
+        elif context.target.float_patch_output and _cuts_patches(node, context):
+            unit.support = replace(support, float_output=True)
     elif unsupported:
         unit.reason = unsupported
     elif support.support == "passthrough":

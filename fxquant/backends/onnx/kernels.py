@@ -174,6 +174,38 @@ def round_up_channels(graph: ir.Graph) -> None:
             editing.interpose(quantize.outputs[0], "Slice", *bounds)
 
 
+def convolve_into_floats(graph: ir.Graph) -> None:
+    """For a patch embedding with no quantizer after it. Unsigned weights get the faster kernel."""
+    for node in list(graph):
+        if node.op_type != "Conv" or _is_requantized(node):
+            continue
+        x = activation_source(node.inputs[0])
+        weight = editing.producer(node.inputs[1], "DequantizeLinear")
+        if x is None or weight is None or array_of(x.inputs[2]).dtype != numpy.uint8:
+            continue
+        codes, scale, zero_point = map(array_of, weight.inputs)
+        strides = tuple(node.attributes.get_ints("strides", []))
+        if codes is None or zero_point.any() or strides != codes.shape[2:] or max(strides) == 1:
+            continue
+        op, shape = editing.Writer(node), (-1, *[1] * len(strides))
+        unsigned = (constant(graph, each) for each in (codes.view("uint8") ^ 128, numpy.uint8(128)))
+        operands = x.inputs[0], next(unsigned), x.inputs[2], next(unsigned)
+        sums = before(node, "ConvInteger", *operands, **node.attributes)
+        steps = (array_of(x.inputs[1]) * scale).reshape(shape)
+        y = op.Mul(op.Cast(sums, to=ir.DataType.FLOAT), steps)
+        if len(node.inputs) > 2 and node.inputs[2] is not None:
+            y = op.Add(y, op.Reshape(node.inputs[2], numpy.array(shape)))
+        editing.replace(node.outputs[0], y)
+        graph.remove(node, safe=True)
+
+
+def _is_requantized(node: ir.Node) -> bool:
+    user = editing.only_user(node.outputs[0])
+    if user is not None and user.op_type in ("Relu", "Clip"):
+        return _is_requantized(user)
+    return user is not None and user.op_type == "QuantizeLinear"
+
+
 def quantize_biases(graph: ir.Graph) -> None:
     """An integer kernel wants an int32 bias, in steps of the input's scale times the weight's."""
     for node in list(graph):

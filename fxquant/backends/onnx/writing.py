@@ -88,6 +88,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
         movement.move_integers(graph)
         kernels.requantize_as_add(graph)
         kernels.round_up_channels(graph)
+        kernels.convolve_into_floats(graph)
         kernels.quantize_biases(graph)
     if is_widened:
         kernels.store_in_float16(graph)

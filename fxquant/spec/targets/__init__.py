@@ -75,6 +75,8 @@ class Target(Stored):
         symmetric_dynamic: Whether their ranges are symmetric.
         dynamic_per_group: Whether, before weights in groups, each group of a token's values has
             a range of its own.
+        float_patch_output: Whether a convolution whose patches do not overlap, such as a vision
+            transformer's first, can skip requantizing its result.
 
     Raises:
         ConfigError: A value is out of bounds, or an op or the runtime is unknown.
@@ -110,6 +112,7 @@ class Target(Stored):
     dynamic_bits: tuple[int, int] | None = (2, 16)
     symmetric_dynamic: bool = True
     dynamic_per_group: bool = False
+    float_patch_output: bool = False
 
     def __post_init__(self) -> None:
         settings.check_fields(self, "target")
