@@ -4,13 +4,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fxquant.calibration.histogram import Histogram
 from fxquant.layers import norm
 from fxquant.layers.affine import per_row
 from fxquant.layers.quantizer import Quantizer
-from fxquant.layers.weighted import LayerCall
+from fxquant.layers.weighted import Layer, LayerCall
+from fxquant.spec.number_format import NumberFormat
 
 
 def holders_of(quantizer: Quantizer) -> tuple[Quantizer, ...]:
@@ -28,8 +30,8 @@ def weight_blocks(call: LayerCall) -> Tensor:
 class Reader:
     """A layer whose input may be smoothed. Its errors count as a share of its output's power."""
 
-    def __init__(self, call: LayerCall, histogram: Histogram, row_costs: Tensor | None) -> None:
-        self.call, self.variances, blocks = call, histogram.variances(), weight_blocks(call)
+    def __init__(self, call: LayerCall, variances: Tensor, row_costs: Tensor | None) -> None:
+        self.call, self.variances, blocks = call, variances, weight_blocks(call)
         costs = torch.ones(blocks.shape[:2]) if row_costs is None else row_costs / row_costs.max()
         costs = costs.float().view(len(blocks), 1, -1)
         energies = (costs @ blocks.square().sum(3)).flatten().double()
@@ -52,6 +54,8 @@ def weight_noises(
     blocks, number_format = weight_blocks(call), call.layer.quantizer.format
     (groups, _, columns, taps), peaks = blocks.shape, blocks.abs().amax(3)
     inputs = inputs.view(-1, groups, 1, columns)
+    if not number_format.codes.block.spans_rows:
+        return _group_noises(peaks[0], variances, row_costs, inputs[:, 0], number_format.codes)
     reaches = torch.stack([(peaks * each).amax(2) for each in inputs]).flatten(1).double()
     if not number_format.codes.block.separates_rows:
         divisors = torch.ones(1) if outputs is None else outputs.cpu()
@@ -63,13 +67,28 @@ def weight_noises(
     return (noises * powers).sum((1, 2))
 
 
+def _group_noises(
+    peaks: Tensor, variances: Tensor, row_costs: Tensor, inputs: Tensor, codes: NumberFormat
+) -> Tensor:
+    def grouped(x: Tensor) -> Tensor:
+        return F.pad(x, (0, -x.shape[1] % size)).unflatten(1, (-1, size))
+
+    size, (first, last) = codes.block.last or 1, codes.limits
+    steps = (grouped(peaks * each).amax(2).double() * 2 / (last - first) for each in inputs)
+    powers = grouped(variances / inputs[:, 0].double().square()).sum(2)
+    return (torch.stack([row_costs @ each.square() for each in steps]) * powers).sum(1) / 12
+
+
 def readers_of(
-    calls: Sequence[LayerCall], histograms: Mapping[Quantizer, Histogram]
+    calls: Sequence[LayerCall],
+    histograms: Mapping[Quantizer, Histogram],
+    variances: Mapping[Layer, Tensor],
 ) -> tuple[list[Reader], dict[Quantizer, Tensor]]:
     """The layers that make up for factors, and the importance of each quantizer's channels.
 
     ``calls`` and ``histograms`` are in the order of a forward. An output channel counts as much as
     the later layers make of it, so the result does not depend on how the model scales a channel.
+    ``variances`` are those of some layers' inputs, in place of the histograms'.
     """
     readers, importances = list[Reader](), dict[Quantizer, Tensor]()
     totals: dict[Quantizer, Tensor] = {}  # by holder, of the readers so far
@@ -89,9 +108,8 @@ def readers_of(
     for (call, before), place in reversed(list(zip(reads, latest, strict=True))):
         settle(place + 1)
         costs = totals.get(call.equalizer) if call.equalizer else None
-        reader = Reader(
-            call, histograms[before], costs if costs is not None and costs.any() else None
-        )
+        own = variances[call.layer] if call.layer in variances else histograms[before].variances()
+        reader = Reader(call, own, costs if costs is not None and costs.any() else None)
         readers.append(reader)
         holders = holders_of(before)
         parts = reader.importance.split([channel_count(holder) for holder in holders])

@@ -3,11 +3,12 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fxquant.calibration import noise, smoothing, ties, weights
+from fxquant.calibration import noise, smoothing, ties, tokens, weights
 from fxquant.calibration.histogram import Histogram
 from fxquant.calibration.ranges import Ranges, drop_outliers
 from fxquant.calibration.ranks import Ranks
@@ -42,6 +43,7 @@ class Statistics:
         }
         self.histograms: dict[str, Histogram] = {}  # by name, in the order of a forward
         self.inputs: dict[_Key, weights.Inputs] = {}
+        self.tokens: dict[_Key, tokens.Tokens] = {}
         self.calls: dict[_Key, LayerCall] = {}
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the first
         self.axes: dict[Quantizer, int] = {}  # for pickles of version 1, whose quantizers lack it
@@ -73,7 +75,8 @@ class Statistics:
             return
         if key not in self.calls:
             self.calls[key] = self._lasting(call)
-        if not self.tunes_weights or call.layer.layout.kind == "embedding" or not x.numel():
+        is_used = self.tunes_weights or self.smooths
+        if not is_used or call.layer.layout.kind == "embedding" or not x.numel():
             return
         if not x.sum(dtype=torch.float32).isfinite():
             raise CalibrationError(
@@ -81,10 +84,10 @@ class Statistics:
                 "calibration data."
             )
         with torch.autocast(x.device.type, enabled=False):
-            self._add_inputs(key, weights.Inputs.of(call))
-
-    def _add_inputs(self, key: _Key, inputs: weights.Inputs) -> None:
-        self.inputs[key] = self.inputs[key] + inputs if key in self.inputs else inputs
+            if self.tunes_weights or call.layer.layout.kind == "linear":
+                _add(self.inputs, key, weights.Inputs.of(call))
+            if self.smooths and (sums := tokens.Tokens.of(call)):
+                _add(self.tokens, key, sums)
 
     def _lasting(self, call: LayerCall) -> LayerCall:
         """Without its input. A sharded model frees its whole weights after each forward."""
@@ -115,6 +118,7 @@ class Statistics:
             self._set_ranges(costly_to_smooth(regions))
         _agree(quantizers, quantizers, ranks, len(self.calls))
         with ranks.failing_together():
+            self._smooth_tokens()
             self._fit_weights()
         _agree(fits, {call.layer.quantizer for call in self.calls.values()}, ranks, 0)
         if ranks.are_together:
@@ -122,21 +126,25 @@ class Statistics:
 
     def _merge(self, ranks: Ranks) -> None:
         inputs = {key: each.to("cpu") for key, each in self.inputs.items()}
-        everyone = ranks.gather((self.histograms, inputs))
-        self.histograms, self.inputs = {}, {}
-        for histograms, inputs in everyone:
+        everyone = ranks.gather((self.histograms, inputs, self.tokens))
+        self.histograms, self.inputs, self.tokens = {}, {}, {}
+        for histograms, inputs, token_sums in everyone:
             for name, histogram in histograms.items():
                 if self.histograms.setdefault(name, histogram) is not histogram:
                     self.histograms[name].merge(histogram)
             for key, each in inputs.items():
-                self._add_inputs(key, each.to(self.store.header.device))
+                _add(self.inputs, key, each.to(self.store.header.device))
+            for key, sums in token_sums.items():
+                _add(self.tokens, key, sums)
 
     def _set_ranges(self, barred: Collection[Quantizer]) -> None:
         histograms = {self.wanted[name]: each for name, each in self.histograms.items()}
         for histogram in histograms.values() if self.method == "percentile" else ():
             drop_outliers(histogram)
         calls = [call for call in self.calls.values() if call.layer.layout.kind != "embedding"]
-        readers, importances = noise.readers_of(calls, histograms)
+        linear = (k for k in self.inputs.keys() & self.calls.keys() if k[1].kind == "linear")
+        variances = {self.calls[key].layer: self.inputs[key].variances() for key in linear}
+        readers, importances = noise.readers_of(calls, histograms, variances)
         ranges = {q: Ranges(h, q.format.codes, importances.get(q)) for q, h in histograms.items()}
         if self.smooths:
             judged = {q: each for q, each in ranges.items() if q in importances}
@@ -146,6 +154,16 @@ class Statistics:
             low, high, _ = each.best(self.method, None if factors is None else factors.cpu())
             quantizer.set_range(low, high)
 
+    def _smooth_tokens(self) -> None:
+        """All calls of a weight get the same factors, so that its codes are stored once."""
+        totals: dict[object, tokens.Tokens] = {}
+        known = [(call, key) for key, call in self.calls.items() if key in self.tokens]
+        for call, key in known:
+            _add(totals, (id(call.weight), call.layer.layout), self.tokens[key])
+        for call, _ in known:
+            total = totals[id(call.weight), call.layer.layout]
+            call.layer.quantizer.set_smoothing(tokens.best_factors(call, total))
+
     def _fit_weights(self) -> None:
         uses = defaultdict[object, list[tuple[LayerCall, weights.Inputs | None]]](list)
         for key, call in self.calls.items() if self.tunes_weights else ():
@@ -154,6 +172,10 @@ class Statistics:
         for each in uses.values():
             weights.fit(each)
         ties.follow_heads(self.calls.values())
+
+
+def _add(sums: dict[Any, Any], key: object, term: Any) -> None:
+    sums[key] = sums[key] + term if key in sums else term
 
 
 def _agree(modules: Iterable[State], known: Collection[State], ranks: Ranks, merit: int) -> None:

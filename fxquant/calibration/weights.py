@@ -20,6 +20,7 @@ _CLIPS = [math.log(0.5 + 0.05 * step) for step in range(31)]
 # errors of some such draws cancel much better than those of others.
 _NUDGES = [0.003 * step for step in range(-6, 26)]
 _PROBES = 128  # so many directions of the inputs' covariance are measured
+_LARGEST_TOKEN = 3  # in multiples of the median one
 _ROUNDING_NOISE = 1e-6
 _CACHED_ELEMENTS = 1 << 18
 _MOST_SAMPLES, _MOST_ELEMENTS = 2048, 1 << 22  # of one batch
@@ -39,6 +40,8 @@ class Inputs:
     def of(cls, call: LayerCall) -> "Inputs":
         layout, x = call.layer.layout, call.input.float()
         rows, moments = layout.to_rows(call.weight), None
+        if layout.kind == "linear" and x.dim() > 2:
+            x = _without_massive_tokens(x)
         x, columns = x.reshape(-1, *x.shape[layout.channel_axis :]), rows[0].numel()
         if layout.kind in patches.KINDS:
             most = min(_MOST_SAMPLES, _MOST_ELEMENTS // (layout.groups * columns) + 1)
@@ -53,9 +56,23 @@ class Inputs:
             moments = tuple(a + b for a, b in zip(self.moments, other.moments, strict=True))
         return Inputs(self.total + other.total, self.count + other.count, moments)  # type: ignore[arg-type]
 
+    def variances(self) -> Tensor:
+        """Of a linear layer's channels."""
+        assert self.moments is not None
+        count, total, squares, _ = self.moments
+        return (squares / count - 0.99 * (total / count).square()).flatten().cpu().double()
+
     def to(self, device: torch.device | str) -> "Inputs":
         moments = self.moments and (self.moments[0], *(t.to(device) for t in self.moments[1:]))
         return Inputs(self.total.to(device), self.count, moments)  # type: ignore[arg-type]
+
+
+def _without_massive_tokens(x: Tensor) -> Tensor:
+    """Shrinks them. They would outweigh all others, though a norm after the layer evens them out."""
+    sizes = x.norm(dim=-1, keepdim=True)
+    if not (typical := sizes.median()) > 0:
+        return x
+    return x * (_LARGEST_TOKEN * typical / sizes).clamp_max(1)
 
 
 def _mean_patch(call: LayerCall, x: Tensor, rows: Tensor) -> Tensor:
