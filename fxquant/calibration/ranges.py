@@ -30,7 +30,8 @@ class Ranges:
     ) -> None:
         self.format, self.samples, self.bins = number_format, histogram.samples, histogram.bins()
         self.ends = torch.stack((histogram.low, histogram.high))
-        self.runners_up = histogram.runners_up
+        # Partly without the example that reaches furthest, which so stands in for new data.
+        self.usual_peaks = (histogram.runners_up * histogram.peaks).sqrt()
         # In a sequence the largest values are often those of the few tokens that matter most, such
         # as a class token or an attention sink. A convolution treats all positions alike.
         tokens = histogram.samples / max(histogram.examples, 1) if histogram.axis == -1 else 1
@@ -63,7 +64,9 @@ class Ranges:
             lows, highs = (end * (shrink if end else shrink[:1]) for end in (low, high))
             lows = lows[:, None]
         steps = (highs - lows) / ((1 << self.format.dtype.bits) - 1)
-        errors = _clipping(-values.flip(0), weights.flip(0), -lows) + _clipping(values, weights, highs)
+        errors = _clipping(-values.flip(0), weights.flip(0), -lows) + _clipping(
+            values, weights, highs
+        )
         errors = self.clipping_weight * errors + _rounding(values, weights, steps)
         best = errors.argmin()
         chosen = [each.expand_as(errors).flatten()[best].item() for each in (lows, highs, errors)]

@@ -25,7 +25,7 @@ _STRENGTHS = (0.3, 0.5, 0.65, 0.8, 1.0)
 _FLOORS = (0.1, 0.5, 0.9)
 _HEADROOM = 4  # of such a channel: it may be livelier on other data, or after training
 _WIDEST_SPAN = 2.0**12  # each way, which half precision still holds
-# The gain in dB that is worth it, and that if an op before a convolution must divide by the factors.
+# The gain in dB that is worth it; and that if an op before a convolution must divide by them.
 _LEAST_GAIN, _LEAST_COSTLY_GAIN = 0.5, 3.0
 _POINTS = 40
 
@@ -112,7 +112,10 @@ class _Stream:
         assert isinstance(errors, Tensor)
         is_cheap = writers or self.readers[0].call.weight.dim() == 2
         errors[0] += self._rounding_noise(method, None)
-        best, least = None, errors[0] / 10 ** ((_LEAST_GAIN if is_cheap else _LEAST_COSTLY_GAIN) / 10)
+        best, least = (
+            None,
+            errors[0] / 10 ** ((_LEAST_GAIN if is_cheap else _LEAST_COSTLY_GAIN) / 10),
+        )
         for factors, error in zip(candidates[1:], errors[1:], strict=True):
             if error < least and (error := error + self._rounding_noise(method, factors)) < least:
                 best, least = factors, error
@@ -137,15 +140,11 @@ class _Stream:
         return noise.weight_noises(call, variances, costs, inputs, candidates[:, places])
 
     def _candidates(self) -> Iterator[Tensor]:
-        """All go by a channel's effect, its peak times its weights, which no factor changes.
-
-        The peaks leave out the example that reaches furthest. It then stands in for new data when
-        the candidates are scored and the range is chosen.
-        """
+        """All go by a channel's effect, its peak times its weights, which no factor changes."""
         gains = self.importance.sqrt()
         peaks = torch.zeros(self.size, dtype=torch.float64)
         for quantizer, places in self.places.items():
-            own = self.ranges[quantizer].runners_up.double()
+            own = self.ranges[quantizer].usual_peaks.double()
             if (effects := own * gains[places]).any():
                 peaks.scatter_reduce_(0, places, own / effects[effects > 0].quantile(0.9), "amax")
         effects = peaks * gains

@@ -68,7 +68,7 @@ class Inputs:
 
 
 def _without_massive_tokens(x: Tensor) -> Tensor:
-    """Shrinks them. They would outweigh all others, though a norm after the layer evens them out."""
+    """Shrinks them: they would outweigh all others, though the next norm evens them out."""
     sizes = x.norm(dim=-1, keepdim=True)
     if not (typical := sizes.median()) > 0:
         return x

@@ -11,7 +11,7 @@ from torch import fx, nn
 
 from fxquant.ir.facts import call_facts
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
-from fxquant.layers.ops import Dequantize
+from fxquant.layers.ops import Dequantize, Unsmooth
 from fxquant.prepared.parts import Parts
 from fxquant.prepared.store import STORE
 from fxquant.util.torch_private import child_table
@@ -31,7 +31,7 @@ class Flow:
         variants = (v for region in parts.regions.values() for v in region.variants)
         self.nodes = [node for v in variants if v.program for node in v.program.graph.nodes]
         self.store = child_table(parts.store)
-        self.ops = [n for n in self.nodes if n.op.startswith("call_") and not self._is_link(n)]
+        self.ops = [n for n in self.nodes if n.op.startswith("call_") and not self.is_link(n)]
         self.users: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for op in self.ops:
             for source in self.sources(op):
@@ -42,20 +42,20 @@ class Flow:
         home, _, name = str(node.target).partition(".")
         return self.store.get(name) if node.op == "call_module" and home == STORE else None
 
-    def _is_link(self, node: fx.Node) -> bool:
-        is_ours = isinstance(self.module(node), FixedQuantizer | Dequantize)
+    def is_link(self, node: fx.Node) -> bool:
+        is_ours = isinstance(self.module(node), FixedQuantizer | Dequantize | Unsmooth)
         return is_ours or call_facts(node).kind in _NO_EFFECT
 
     def sources(self, op: fx.Node) -> list[fx.Node]:
-        return [self._links(value)[-1] for value in _operands(op)]
+        return [self._links(value)[-1] for value in operands_of(op)]
 
     def _links(self, value: fx.Node) -> list[fx.Node]:
         """From a value back to the op that made it."""
-        return [value, *self._links(value.all_input_nodes[0])] if self._is_link(value) else [value]
+        return [value, *self._links(value.all_input_nodes[0])] if self.is_link(value) else [value]
 
     def quantizers_before(self, op: fx.Node) -> Iterator[FixedQuantizer | None]:
         """For each operand, the last one that has rounded it."""
-        for value in _operands(op):
+        for value in operands_of(op):
             modules = map(self.module, self._links(value))
             yield next((each for each in modules if isinstance(each, FixedQuantizer)), None)
 
@@ -68,7 +68,7 @@ class Flow:
         return next((user.kwargs["clamp"] for user in op.users if "clamp" in user.kwargs), None)
 
 
-def _operands(op: fx.Node) -> list[fx.Node]:
+def operands_of(op: fx.Node) -> list[fx.Node]:
     found: list[fx.Node] = []
     fx.map_arg((op.args, op.kwargs), found.append)
     return [value for value in found if value.op != "get_attr"]

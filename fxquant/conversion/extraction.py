@@ -15,6 +15,7 @@ from torch import nn
 from fxquant.calibration import calibrate
 from fxquant.conversion import convert
 from fxquant.conversion.counterparts import Flow, counterparts, weight_of
+from fxquant.conversion.rescaling import Rescaler
 from fxquant.conversion.weights import restore_float_weights
 from fxquant.errors import ExportError
 from fxquant.ir.reasons import Refusal, RefusalCode
@@ -148,6 +149,9 @@ def _take_over(part: Parts, whole: Parts, renamed: Callable[[str], str]) -> None
             store[attribute] = structural_copy(new) if new else Unrounded().eval()
         else:
             del store[attribute]
+    rescaler = Rescaler(part.store, ours, theirs, pairs)
     for region in part.regions.values():
         for variant in region.variants:
             variant.guards.make_final()
+            if variant.program is not None:
+                variant.program = rescaler.rescaled(variant.program)

@@ -108,7 +108,7 @@ def _refuse_if_cut_apart(model: nn.Module, entry: Entry, example: Call, name: st
             and tolerance.judge(wanted, got, wanted, [wanted], True).error > _SAME_FUNCTION
         ):
             raise ExportError(
-                f"{name} cannot be taken out of the model: one of its layers has a BatchNorm or an "
-                "equalizing factor folded in from outside it. Export a part that holds both, or "
+                f"{name} cannot be taken out of the model: one of its layers has a BatchNorm or a "
+                "smoothing factor folded in from outside it. Export a part that holds both, or "
                 "calibrate with balance=False."
             )

@@ -5,13 +5,14 @@ import traceback
 import warnings
 from collections.abc import Iterator
 
-from torch import nn
+from torch import fx, nn
 
 from fxquant.deployment import labels
 from fxquant.deployment.protocol import Backend, BackendJob, Kernel, Runner
 from fxquant.errors import FallbackWarning
 from fxquant.ir.facts import call_facts
 from fxquant.layers.integer import IntegerLayer
+from fxquant.normalize.constants import fetch
 from fxquant.prepared.parts import own_parts, parts_of
 from fxquant.util.authors import Author, author
 
@@ -58,12 +59,19 @@ def float_ops(kernels: list[Kernel]) -> list[str]:
     return list(dict.fromkeys(op for each in kernels if not each.is_integer for op in each.ops))
 
 
+def _calls_kernel(node: fx.Node, module: nn.Module) -> bool:
+    """A back end may give a layer a class of its own in place of replacing the node."""
+    callee = fetch(module, str(node.target)) if node.op == "call_module" else None
+    return isinstance(callee, IntegerLayer) and type(callee) is not IntegerLayer
+
+
 def _of_lowered_graphs(converted: nn.Module, lowered: nn.Module) -> Iterator[Kernel]:
     """In a copy of the model, an op that the back end has not replaced still computes in float."""
     before, after = parts_of(converted, "lower"), parts_of(lowered, "lower")
     for path, region in before.regions.items():
         for planned, actual in zip(region.variants, after.regions[path].variants, strict=False):
-            left = {call_facts(node).name for node in labels.integer_nodes(actual)}
+            nodes, module = labels.integer_nodes(actual), after.regions[path].module
+            left = {call_facts(node).name for node in nodes if not _calls_kernel(node, module)}
             for row in planned.rows:
                 is_own_kernel = row.weight or row.group is None or row.name in left
                 if row.integer_kernel and is_own_kernel:

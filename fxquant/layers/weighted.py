@@ -254,6 +254,8 @@ class Layer(Stored, nn.Module):
             return None
         if call.equalizer is not None or call.input.is_complex() or quantizer.can_smooth:
             return None
+        if before is not None and before.holders:
+            return None
         dtype, kind = call.weight.dtype, "cuda" if call.weight.is_cuda else "cpu"
         if dtype is torch.float32 and torch.is_autocast_enabled(kind):
             dtype = dtype if self.layout.kind == "embedding" else torch.get_autocast_dtype(kind)

@@ -58,9 +58,9 @@ def _before_steep_ops(graph: fx.Graph) -> Found:
             if is_averaged:
                 continue
             operands = operands if _is_magnitude(operands[0]) else []  # as for a mel filter bank
-        elif is_averaged and _is_magnitude(node):
-            operands = []
-        elif op.kind not in _PROPORTIONAL and op.kind not in _REDUCTIONS:
+        elif (is_averaged and _is_magnitude(node)) or (
+            op.kind not in _PROPORTIONAL and op.kind not in _REDUCTIONS
+        ):
             operands = []
         elif is_averaged and op.kind not in _TRANSPARENT:
             continue

@@ -1,5 +1,7 @@
 """Groups, weights only, dynamic and 16-bit activations, on the real runtimes."""
 
+import contextlib
+import copy
 from collections import Counter
 
 import pytest
@@ -75,3 +77,28 @@ def test_sixteen_bit_activations_run_in_float_and_the_report_says_so(tmp_path):
     assert not layer.integer_kernel and "no kernels for 16-bit activations" in layer.reason
     fxquant.export(result := fxquant.convert(prepared), path := tmp_path / "m.onnx", x)
     assert sqnr(result(x), run_onnx(path, x)[0]) > 80
+
+
+@pytest.mark.parametrize("target", ["x86", "openvino", "xnnpack"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_the_other_runtimes_compute_each_format(name, target):
+    model, x, config = uneven(), torch.randn(2, 5, 80), FORMATS[name]
+    if target == "xnnpack" and config.group_size and config.weight_bits == 8:
+        with pytest.raises(fxquant.ConfigError, match="groups of at most 4 bits"):
+            converted(model, x, config, target)
+        return
+    prepared = fxquant.auto_prepare(model, x, target, config)
+    fxquant.calibrate(prepared, [x], check_accuracy=False)
+    is_expanded = target == "xnnpack" and not config.dynamic_activations
+    with pytest.warns(fxquant.FallbackWarning) if is_expanded else contextlib.nullcontext():
+        lowered = fxquant.lower(result := fxquant.convert(prepared), x)
+    assert sqnr(result(x), lowered(x)) > (45 if config.activation_bits else 100)
+
+
+@pytest.mark.parametrize("name", ["8 bits", "4 bits", "dynamic"])
+def test_x86_runs_them_on_its_integer_kernel_and_can_be_copied_afterwards(name):
+    lowered = fxquant.lower(converted(uneven(), x := torch.randn(3, 80), FORMATS[name], "x86"), x)
+    with torch.profiler.profile() as profile:
+        y = lowered(x)
+    assert Counter(event.name for event in profile.events())["onednn::qlinear_pointwise"] == 2
+    assert torch.equal(copy.deepcopy(lowered)(x), y)

@@ -288,7 +288,9 @@ def test_an_interrupt_leaves_the_model_as_it_was(where, was_refined, monkeypatch
         return call
 
     if where == "fit":
-        monkeypatch.setattr(lockstep.Lockstep, "moments", interrupting(lockstep.Lockstep.moments, 2))
+        monkeypatch.setattr(
+            lockstep.Lockstep, "moments", interrupting(lockstep.Lockstep.moments, 2)
+        )
     else:
         monkeypatch.setattr(Layer, "run", interrupting(Layer.run, 11))
     with pytest.raises(KeyboardInterrupt):

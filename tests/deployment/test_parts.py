@@ -110,12 +110,34 @@ def test_a_layer_that_calibration_never_ran_is_not_passed_off_as_integer(tmp_pat
         fxquant.export(converted(model).spare, tmp_path / "m.onnx", X)
 
 
-def test_a_layer_is_not_taken_from_its_equalized_neighbour(tmp_path):
+@pytest.mark.filterwarnings("ignore:The runtime computes")
+@pytest.mark.parametrize("index", [0, 2])
+def test_a_layer_leaves_its_neighbours_factors_behind(index):
     layers = nn.Conv2d(4, 4, 1), nn.ReLU(), nn.Conv2d(4, 4, 1)
     layers[0].weight.data *= torch.logspace(-1, 1, 4).view(4, 1, 1, 1)
     model = converted(nn.Sequential(*layers), config=fxquant.Config(per_channel=False))
-    with pytest.raises(fxquant.ExportError, match="equalizing factor"):
-        fxquant.export(model[0], tmp_path / "m.onnx", X)
+    x = nn.Sequential(*layers[:index])(X).detach()
+    assert sqnr(layers[index](x), fxquant.lower(model[index], x)(x)) > 25
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(4, 4, 1)
+
+    def forward(self, x):
+        return (x + self.conv(x)).relu()
+
+
+def test_a_block_leaves_the_factors_of_its_residual_stream_behind():
+    layers = nn.Conv2d(4, 4, 1), Residual(), nn.Conv2d(4, 4, 1)
+    with torch.no_grad():
+        for tensor in (*layers[0].parameters(), *layers[1].parameters()):
+            tensor[0] *= 100
+        for reader in (layers[1].conv, layers[2]):
+            reader.weight[:, 0] /= 100
+    model, x = converted(nn.Sequential(*layers)), layers[0](X).detach()
+    assert sqnr(layers[1](x)[:, 1:], fxquant.lower(model[1], x)(x)[:, 1:]) > 25
 
 
 @pytest.mark.filterwarnings("ignore:The runtime computes")

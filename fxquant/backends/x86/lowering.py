@@ -3,6 +3,8 @@
 import torch
 from torch import nn
 
+from fxquant.backends.float_inputs import layers_on_float_inputs
+from fxquant.backends.x86 import products
 from fxquant.backends.x86.graphs import lower_graph
 from fxquant.backends.x86.kernels import DirectLayer, Kernel, can_run
 from fxquant.errors import ExportError
@@ -34,5 +36,8 @@ def lower_in_process(model: nn.Module) -> nn.Module:
     for weight in parts.weights.all():
         if (layer := parts.store.direct_layer(weight.name)) is not None and can_run(layer):
             layer.__class__, vars(layer)["kernels"] = DirectLayer, {}
+    for layer in layers_on_float_inputs(model):
+        if products.can_run(layer):
+            layer.__class__ = products.Product
     model.register_load_state_dict_pre_hook(Kernel.load_hook)
     return model

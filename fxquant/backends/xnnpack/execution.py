@@ -9,11 +9,16 @@ from torch.export import ExportedProgram
 from fxquant.backends.captured import label_of
 from fxquant.deployment.protocol import Kernel
 
-_CONVERSIONS = ("quantize_per_tensor", "dequantize_per_tensor", "dequantize_per_channel")
+_CONVERSIONS = (
+    *("quantize_per_tensor", "dequantize_per_tensor", "dequantize_per_channel"),
+    *("choose_qparams_per_token_asymmetric", "quantize_per_token", "dequantize_per_token"),
+    "dequantize_per_channel_group",
+)
 _MOVES = (
     *("view_copy", "permute_copy", "t_copy", "squeeze_copy", "unsqueeze_copy", "slice_copy"),
     *("expand_copy", "alias_copy", "clone", "constant_pad_nd"),
 )
+_LINEAR = ("xnnpack::linear",)
 _CLAMPS = ("relu", "hardtanh", "clamp")
 
 
@@ -29,7 +34,9 @@ def kernels_in(program: ExportedProgram) -> list[Kernel]:
                 ]
                 continue
         kernels.append(_kernel(node, False))
-    return kernels
+    # A dynamic layer multiplies its input by its smoothing factors, which needs no integer kernel.
+    done = {op for each in kernels if each.is_integer and each.type in _LINEAR for op in each.ops}
+    return [k if k.is_integer or done.isdisjoint(k.ops) else k._replace(ops=()) for k in kernels]
 
 
 def _calls(program: ExportedProgram) -> Iterator[fx.Node]:
@@ -40,7 +47,8 @@ def _calls(program: ExportedProgram) -> Iterator[fx.Node]:
 def _kernel(node: fx.Node, is_delegated: bool) -> Kernel:
     """The delegate computes an op in integers if it lies between quantizers in one partition."""
     name = _name(node)
-    is_integer = is_delegated and _reads_integers(node) and _writes_integers(node)
+    is_dynamic = any(_name(value) == "dequantize_per_token" for value in node.all_input_nodes)
+    is_integer = is_delegated and (is_dynamic or (_reads_integers(node) and _writes_integers(node)))
     op = None if name in (*_CONVERSIONS, *_MOVES, *_CLAMPS) else label_of(node)
     return Kernel(f"xnnpack::{name}" if is_delegated else name, is_integer, (op,) if op else ())
 

@@ -5,17 +5,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, fx
 
 from fxquant.backends.half_precision import as_fed, widened
-from fxquant.backends.xnnpack import execution
+from fxquant.backends.xnnpack import execution, layers
 from fxquant.deployment import capture
 from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
 from fxquant.deployment.source_lines import node_at_fault, place_in
 from fxquant.errors import ExportError, first_line
-from fxquant.layers.integer import FixedQuantizer, IntegerLayer, cast
-from fxquant.layers.weighted import Options, compute
-from fxquant.prepared.parts import parts_of
 from fxquant.util import torch_private
 
 with capture.quiet():
@@ -26,6 +23,7 @@ with capture.quiet():
     _OPS = torch_private.decomposed_quantization_ops()
 
 _FENCED = ("cat", "upsample_bilinear", "sub", "mean", "adaptive_avg_pool", "avg_pool")
+_WEIGHT_OPS = {_OPS.dequantize_per_channel.default, _OPS.dequantize_per_channel_group.default}
 _LOWEST_FLOAT = torch.finfo(torch.float32).min
 
 
@@ -36,19 +34,12 @@ def write(job: BackendJob, path: Path) -> Runner:
     return KnownRunner(runner(program), execution.kernels_in(lowered.exported_program()))
 
 
-def _respell(model: nn.Module) -> None:
-    for module in parts_of(model, "export").store.children():
-        if isinstance(module, FixedQuantizer):
-            module.__class__ = _Quantizer
-        elif isinstance(module, IntegerLayer):
-            _Layer.adopt(module)
-
-
 def build(job: BackendJob) -> "exir.ExecutorchProgramManager":
-    program = widened(job.capture(edit=_respell))
+    layers.warn_of_float_weights(job.model)
+    program = widened(job.capture(edit=layers.respell))
     _arrange_for_partitioner(program.graph_module)
     # A bias that a Python forward computes must be a constant for its layer to be delegated.
-    program = constant_prop_pass(program, {_OPS.dequantize_per_channel.default})
+    program = constant_prop_pass(program, _WEIGHT_OPS)
     return delegate(program, job.options["metadata"])
 
 
@@ -136,44 +127,3 @@ def _would_be_misread(op: fx.Node, source: fx.Node) -> bool:
     if name.startswith("max_pool"):  # its integer kernel cannot change the scale
         return any(qparams != source.args[1:3] for qparams in output_qparams)
     return bool(output_qparams) and name.startswith(_FENCED)
-
-
-class _Quantizer(FixedQuantizer):
-    def captured(self, x: Tensor, scale: float, zero_point: int) -> Tensor:
-        qparams = (scale, zero_point, *self.format.limits, torch.int8)
-        codes = _OPS.quantize_per_tensor.default(cast(x, torch.float32), *qparams)
-        return cast(_OPS.dequantize_per_tensor.default(codes, *qparams), x.dtype)
-
-
-class _Layer(IntegerLayer):
-    """The delegate wants the weight's dequantize to feed the kernel directly, from constants."""
-
-    stored: Tensor
-    zeros: Tensor
-
-    @classmethod
-    def adopt(cls, layer: IntegerLayer) -> None:
-        layer.__class__ = cls
-        is_transposed = layer.layout.kind.startswith("conv_transpose") and layer.layout.groups == 1
-        layer.register_buffer(
-            "stored",
-            layer.layout.from_rows(layer.codes).contiguous() if is_transposed else layer.codes,
-        )
-        layer.scale = layer.scale.expand(len(layer.codes)).contiguous()
-        layer.register_buffer("zeros", torch.zeros(len(layer.codes), dtype=torch.int64))
-
-    def dequantized(
-        self, codes: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int = 0
-    ) -> Tensor:
-        zeros = self.zeros if len(scale) == len(self.zeros) else self.zeros[: len(scale)]
-        rows = _OPS.dequantize_per_channel.default(codes, scale, zeros, axis, -127, 127, torch.int8)
-        return cast(rows, self.dtype)
-
-    def run(
-        self, x: Tensor, bias: Tensor | None, outputs: slice | None, options: Options
-    ) -> Tensor:
-        if self.layout.kind.startswith("conv_transpose") and self.layout.groups == 1:
-            return compute(
-                self.layout, x, self.dequantized(self.stored, self.scale, None, 1), bias, options
-            )
-        return super().run(x, bias, outputs, options)
