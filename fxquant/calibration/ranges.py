@@ -30,12 +30,14 @@ class Ranges:
     ) -> None:
         self.format, self.samples, self.bins = number_format, histogram.samples, histogram.bins()
         self.ends = torch.stack((histogram.low, histogram.high))
-        # Partly without the example that reaches furthest, which so stands in for new data.
-        self.usual_peaks = (histogram.runners_up * histogram.peaks).sqrt()
         # In a sequence the largest values are often those of the few tokens that matter most, such
         # as a class token or an attention sink. A convolution treats all positions alike.
         tokens = histogram.samples / max(histogram.examples, 1) if histogram.axis == -1 else 1
         self.clipping_weight = max(tokens, 1) ** 0.5
+        # Without the example that reaches furthest, which so stands in for new data. A sequence
+        # has that weight as a margin already, and goes half the way.
+        peaks = histogram.runners_up
+        self.usual_peaks = (peaks * histogram.peaks).sqrt() if tokens > 1 else peaks
         is_known = importance is not None and bool((importance * histogram.peaks).any())
         self.importance = importance if is_known else torch.ones(self.ends.shape[1]).double()
 

@@ -330,5 +330,5 @@ def test_a_terminal_shows_progress(monkeypatch, capsys):
 
 @pytest.mark.parametrize("max_memory", [-1, None, "4 GB", float("nan")])
 def test_max_memory_is_a_number_of_bytes(max_memory):
-    with pytest.raises(fxquant.CalibrationError, match="max_memory is .* number of bytes"):
+    with pytest.raises(fxquant.CalibrationError, match=r"max_memory is .* number of bytes"):
         fxquant.refine(prepare(stack()), BATCHES, max_memory=max_memory)
