@@ -114,6 +114,7 @@ NAMES = {
     "starred": "ir.blocks:starred",
     "x86 kernel": "backends.x86.kernels:Kernel",
     "x86 direct layer": "backends.x86.kernels:DirectLayer",
+    "x86 product": "backends.x86.products:Product",
     "x86 quantize": "backends.x86.kernels:quantize",
     "x86 quantize each": "backends.x86.kernels:quantize_each",
     "x86 dequantize": "backends.x86.kernels:dequantize",

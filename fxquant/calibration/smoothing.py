@@ -41,6 +41,8 @@ def balance(
     """``ranges`` has the quantizers that some reader comes after. The ``barred`` get no factors."""
     twins, fixed = _twins(calls)
     fixed |= {holder for quantizer in barred for holder in holders_of(quantizer)}
+    # A branch that starts at zero, such as an adapter, says nothing of what it will add.
+    fixed |= {h for q, each in ranges.items() if not each.ends.any() for h in holders_of(q)}
     linked, members = UnionFind(), defaultdict[Quantizer, list[Quantizer]](list)
     for quantizer in ranges:
         linked.union(*(twins[holder] for holder in holders_of(quantizer)))

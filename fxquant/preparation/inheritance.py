@@ -107,6 +107,7 @@ class Inheritance:
     def _hand_ranges(self, parts: Parts, sites: Mapping[str, str], changed: set[str]) -> None:
         """To the quantizer in the same place; or else in the same but for a merged BatchNorm."""
         sources, heirs = list(self.quantizers), list(parts.store.all_of(Quantizer))
+        pairs = []
         for ignored in ((), _NO_EFFECT):
             by_place: dict[tuple[str | None, ...], Quantizer] = {}
             for quantizer in sources:
@@ -115,15 +116,15 @@ class Inheritance:
             for heir in heirs:
                 place = _place(heir.name, sites, ignored)
                 is_outdated = place[-1] in changed and not place[0].startswith("input")
-                if (
-                    (source := by_place.pop(place, None))
-                    and not is_outdated
-                    and _suits(source, heir)
-                ):
+                source = by_place.pop(place, None)
+                if source and not is_outdated and source.format == heir.format:
                     self._copy(source, heir, parts)
+                    pairs.append((source, heir))
                     sources.remove(source)
             heirs = [heir for heir in heirs if not heir.is_calibrated]
             sources = [source for source in sources if source.is_calibrated]
+        for source, heir in pairs:  # now that all factors are in place
+            heir.range[:2] *= _widening(source.smoothing_factors(), heir.smoothing_factors())
 
     def _copy(self, source: nn.Module, heir: nn.Module, parts: Parts) -> None:
         for name, buffer in heir.named_buffers():
@@ -143,13 +144,12 @@ def _place(name: str, sites: Mapping[str, str], ignored: tuple[str, ...]) -> tup
     return end, *(step for step in steps if step not in ignored), layer
 
 
-def _suits(source: Quantizer, heir: Quantizer) -> bool:
-    """A range of smoothed values holds only with its factors."""
-    factors, room = source.smoothing, heir.smoothing
-    has_room = (
-        factors is None or not factors.any() or (room is not None and len(room) == len(factors))
-    )
-    return has_room and source.format == heir.format
+def _widening(old: Tensor | None, new: Tensor | None) -> float:
+    """By how much a range of smoothed values must grow to hold them under other factors."""
+    if new is None:
+        return 1.0 if old is None else old.max().item()
+    ratios = 1 / new if old is None else (old if len(old) == len(new) else old.max()).to(new) / new
+    return ratios.max().item()
 
 
 def _is_scaled(old: Weight, new: Weight, factor: Tensor | None) -> bool:

@@ -1,6 +1,6 @@
 """Reads the layers of a rewritten graph, with their operands, without running it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import fx, nn
 
@@ -30,3 +30,18 @@ def costly_to_smooth(regions: Iterable[Region]) -> set[Quantizer]:
                 endangered = call_facts(variant.program.graph.output_node()).endangered
                 found |= {fetch(region.module, q) for _, q, is_integer in endangered if is_integer}
     return found
+
+
+def eval_layer_calls(regions: Iterable[Region]) -> Iterator[LayerCall]:
+    """One for each layer that a graph for eval mode has."""
+    seen = set()
+    for region in regions:
+        for variant in region.variants:
+            if variant.program is None or variant.guards.are_for_training():
+                continue
+            if not (region.module.training or variant.guards.fit_model()):  # it is outdated
+                continue
+            for node in variant.program.graph.nodes:
+                if node.target not in seen and (call := layer_call_at(node, region.module)):
+                    seen.add(node.target)
+                    yield call

@@ -65,11 +65,13 @@ def quality(model, config, outlier=1.0):
 @torch.no_grad()
 def test_groups_gain_and_the_gain_is_saved_and_converted(build, config):
     model, (x, held_out) = build(), data()
-    before = sqnr(model(held_out), calibrated(model, x, config=config)(held_out))
-    found = (prepared := refined(model, config, x))(held_out)
+    options = {"config": config, "target": "reference"}
+    before = sqnr(model(held_out), (prepared := calibrated(model, x, **options))(held_out))
+    fxquant.refine(prepared, [x])
+    found = prepared(held_out)
     assert sqnr(model(held_out), found) > before + 2
     assert sqnr(found, fxquant.convert(prepared)(held_out)) > 80
-    fresh = fxquant.auto_prepare(build(), config=config).eval()
+    fresh = fxquant.auto_prepare(build(), **options).eval()
     fresh.load_state_dict(prepared.state_dict())
     assert fresh(held_out).equal(found)
 
