@@ -6,7 +6,7 @@ rounded one by one, and each one's error is passed on to the rest, as in GPTQ.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 from torch import nn
@@ -108,14 +108,15 @@ class _Job:
             self.records.clear()
             self.replay = Replay(parts.store, feed, lambda: batches.limited(loader, max_batches))
 
-    def steps(self) -> Iterator[None]:
+    def steps(self) -> Generator[None, None, None]:
         """Yields after each layer."""
         # A tied head goes first, since its rounding is also that of the model's input.
         if heads := self.schedule.tables:
             with self.ranks.failing_together():
                 moments = self.replay.float_moments(heads)
             for head in heads:
-                yield self._fit(head, moments.pop(head))
+                self._fit(head, moments.pop(head))
+                yield
         if self.schedule.can_cache:
             yield from self._in_lockstep()
         for group in self._groups(self.pending):
@@ -136,7 +137,8 @@ class _Job:
                 else:
                     with self.ranks.failing_together():
                         moments = lockstep.moments(layer)
-                    yield self._fit(layer, moments)
+                    self._fit(layer, moments)
+                    yield
 
     def _advance(self, lockstep: Lockstep) -> bool:
         try:
@@ -162,7 +164,8 @@ class _Job:
         with self.ranks.failing_together():
             moments = self.replay.moments(set(group), self.pending)
         for layer in group:
-            yield self._fit(layer, moments.pop(layer))
+            self._fit(layer, moments.pop(layer))
+            yield
 
     def _fit(self, layer: Key, moments: Moments) -> None:
         """One rank fits the layer to the sums of all, so that all get the very same roundings."""

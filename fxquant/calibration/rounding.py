@@ -46,7 +46,7 @@ class Levels(NamedTuple):
         return steps.clamp_(self.lowest, self.highest).mul_(self.scale)
 
     def by_group(self) -> list["Levels"]:
-        parts = (each.movedim(2, 0).contiguous() for each in self[:3])  # type: ignore[attr-defined]
+        parts = (each.movedim(2, 0).contiguous() for each in self[:3])
         return [Levels(a, b, c, self.size, self.rounding) for a, b, c in zip(*parts, strict=True)]
 
 

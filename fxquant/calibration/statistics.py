@@ -184,7 +184,8 @@ def _agree(modules: Iterable[State], known: Collection[State], ranks: Ranks, mer
         return
     by_name = {str(each.name): each for each in modules}
     own = {name: _choices(each) for name, each in by_name.items() if each in known}
-    for _, choices in sorted(ranks.gather((merit, own))[::-1], key=lambda pair: pair[0]):
+    everyone = ranks.gather((merit, -ranks.own, own))
+    for *_, choices in sorted(everyone, key=lambda each: each[:2]):
         for name in choices.keys() & by_name.keys():
             by_name[name].load_state_dict(choices[name], strict=False)
 

@@ -2,9 +2,10 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -51,10 +52,10 @@ class Inputs:
         return cls(len(x) * _mean_patch(call, x.mean(0, keepdim=True), rows), len(x), moments)
 
     def __add__(self, other: "Inputs") -> "Inputs":
-        moments = None
+        moments: Any = None
         if self.moments and other.moments:
-            moments = tuple(a + b for a, b in zip(self.moments, other.moments, strict=True))
-        return Inputs(self.total + other.total, self.count + other.count, moments)  # type: ignore[arg-type]
+            moments = tuple(map(operator.add, self.moments, other.moments))
+        return Inputs(self.total + other.total, self.count + other.count, moments)
 
     def variances(self) -> Tensor:
         """Of a linear layer's channels."""
@@ -91,9 +92,9 @@ def fit(uses: Sequence[tuple[LayerCall, Inputs | None]]) -> None:
     known = [inputs for _, inputs in uses if inputs is not None]
     call = uses[0][0]
     clips = _clips(call, _Spread.of(call, sum(known[1:], known[0])) if known else None)
-    for call, _ in uses if clips is not None else ():
-        call.layer.quantizer.set_log_clip(clips)
     for call, inputs in uses:
+        if clips is not None:
+            call.layer.quantizer.set_log_clip(clips)
         if inputs is not None:
             mean = inputs.total / inputs.count / _column_factors(call, inputs.total)
             error = (call.fake_rows() - call.rows()).reshape(len(mean), -1, mean.shape[1])

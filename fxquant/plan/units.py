@@ -122,7 +122,7 @@ def _cuts_patches(node: fx.Node, context: Context) -> bool:
     size, options = list(facts(node).weight_shape or ())[2:], op_of(node).options
     if op_of(node).kind != "conv2d" or not context.rules.spares_fragile_values or len(size) != 2:
         return False
-    geometry = {key: options[key] for key in ("stride", "padding", "dilation") if key in options}
+    geometry = {k: v for k, v in options.items() if k in ("stride", "padding", "dilation")}
     computed: list[fx.Node] = []
     fx.node.map_arg(geometry, computed.append)
     if computed:
