@@ -9,6 +9,7 @@ from torch import nn
 
 from fxquant.backends.onnx import (
     execution,
+    factors,
     kernels,
     layers,
     movement,
@@ -78,6 +79,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     ir.passes.common.DeduplicateHashedInitializersPass()(model)
     ir.passes.common.CommonSubexpressionEliminationPass()(model)
     graph = model.graph
+    factors.fold_into_norms(graph)
     products.expand(model, is_for_runtime := job.target.runtime == "onnxruntime")
     kernels.drop_zero_biases(graph)
     if is_for_runtime:
