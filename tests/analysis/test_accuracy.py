@@ -36,8 +36,9 @@ def ruinous():
 
 
 def calibrated(model, data, forward=None, config=None, **options):
+    """Without balancing, which would mend the planted faults."""
     prepared = fxquant.auto_prepare(model.eval(), config=config)
-    fxquant.calibrate(prepared, data, forward, **options)
+    fxquant.calibrate(prepared, data, forward, balance=False, **options)
     return prepared
 
 
@@ -58,7 +59,7 @@ def suggested(message):
 
 
 class Listener(nn.Module):
-    """Its first layer adds little noise, and the logarithm after it makes that large."""
+    """Its first layer adds little noise, and a steep op that the planner lets be makes it large."""
 
     def __init__(self):
         super().__init__()
@@ -68,7 +69,7 @@ class Listener(nn.Module):
 
     def forward(self, wave):
         real, imaginary = F.conv1d(wave[:, None], self.basis, stride=32).chunk(2, 1)
-        return self.net(torch.log(real.square() + imaginary.square() + 1e-9))
+        return self.net(torch.log1p(1e9 * (real.square() + imaginary.square())) - 20.7)
 
 
 def recordings():
@@ -245,7 +246,7 @@ def test_healthy_models_stay_quiet():
 def test_a_warning_made_an_error_leaves_the_model_calibrated():
     prepared = fxquant.auto_prepare(ruinous().train())
     with warnings.catch_warnings(action="error"), pytest.raises(fxquant.AccuracyWarning):
-        fxquant.calibrate(prepared, [X])
+        fxquant.calibrate(prepared, [X], balance=False)
     assert prepared.training and fxquant.convert(prepared)(X).isfinite().all()
 
 

@@ -10,7 +10,7 @@ import fxquant
 def test_compare_puts_it_first(planted, tmp_path):
     model, batches = planted
     prepared = fxquant.auto_prepare(model)
-    fxquant.calibrate(prepared, batches)
+    fxquant.calibrate(prepared, batches, balance=False)  # which would mend it
     comparison = fxquant.compare(prepared, batches)
     worst, *others = comparison.layers
     assert worst.name == "2" and worst.alone_db < min(layer.alone_db for layer in others) - 20
