@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import numbers
 import operator
 import re
 import types
@@ -28,6 +29,8 @@ def limited(loader: Iterable[Any], limit: int | None) -> Iterator[Any]:
             f"The loader is a {type(loader).__name__}. Give a DataLoader or a list of batches: "
             "[batch]."
         )
+    if limit is not None and not (isinstance(limit, numbers.Integral) and limit > 0):
+        raise CalibrationError(f"max_batches is {limit!r}. Give a whole number above 0, or None.")
     return itertools.islice(loader, limit)
 
 

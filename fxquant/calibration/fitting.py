@@ -11,10 +11,27 @@ from fxquant.layers.weighted import LayerCall
 _DAMPING = 0.01
 _TABLE_SHARE = 0.5  # the weight of a tied table's own error, beside that of its head's outputs
 _WIDEST_FACTOR = 16.0
+_MOST_OUTSIDE = 0.05
 
 
 def fit_layer(call: LayerCall, moments: Moments, is_tied: bool = False) -> None:
     """Set its clips, offsets and bias correction. This uses up ``moments``."""
+    if moments.far_outside > _MOST_OUTSIDE * moments.values:
+        raise CalibrationError(
+            f"{moments.far_outside / moments.values:.0%} of the inputs of {call.layer.name} lie "
+            "far outside its range, so nothing was changed. Preprocess this data as that for "
+            "calibration, or calibrate on it first."
+        )
+    try:
+        _fit(call, moments, is_tied)
+    except torch.linalg.LinAlgError:
+        raise CalibrationError(
+            f"The inputs of {call.layer.name} differ too much in size to be fitted, so nothing "
+            "was changed. Check the data for outliers."
+        ) from None
+
+
+def _fit(call: LayerCall, moments: Moments, is_tied: bool) -> None:
     rows = call.rows()
     weight = rows.reshape(call.layer.layout.groups, -1, rows[0].numel())
     xx, mean_x = moments.sums["xx"].div_(moments.count), moments.sums["x"] / moments.count

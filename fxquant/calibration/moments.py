@@ -11,6 +11,8 @@ from fxquant.calibration.patches import patches_of
 from fxquant.layers.weighted import LayerCall
 
 _CHUNK_ELEMENTS = 1 << 24
+_FAR = 0.1  # as a share of a range
+_FINE_BITS = 8  # with fewer, a good range clips much
 
 
 @dataclass
@@ -19,6 +21,8 @@ class Moments:
 
     call: LayerCall | None = None  # any of the layer's, without its input
     count: int = 0
+    values: int = 0  # of the float model's inputs
+    far_outside: int = 0  # of those, the ones well beyond the range of the layer's input
     sums: dict[str, Tensor] = field(default_factory=dict)  # "x", "xx", "e" and "xe"; absent is zero
 
     def add_pair(self, wanted: LayerCall | None, given: LayerCall) -> None:
@@ -28,11 +32,24 @@ class Moments:
         # Rounding may have changed which boxes a detector keeps, or which expert a token takes.
         is_paired = wanted is not None and wanted.input.shape == inputs.shape
         exact = given.smoothed_input(wanted.input) if wanted and is_paired else inputs
-        deficits = _patches(exact.float() - inputs, given)
+        deficits = _patches(self._within_range(exact.float(), given) - inputs, given)
         with without_autocast(inputs):
             for x, deficit in zip(_patches(inputs, given), deficits, strict=True):
+                if _has_fine_input(given):  # then so large a one comes from clipping
+                    deficit = deficit * (deficit.norm(dim=2) <= x.norm(dim=2))[:, :, None]
                 e = deficit @ weight.mT
                 self._add(given, x, e=e.sum(1), xe=x.mT @ e)
+
+    def _within_range(self, exact: Tensor, call: LayerCall) -> Tensor:
+        """Larger weights would make up for a clipped outlier, and spoil all other inputs."""
+        qparams = call.input_quantizer.qparams() if call.input_quantizer else None
+        if qparams is None or not _has_fine_input(call):
+            return exact
+        low, high = qparams.lowest * qparams.scale, qparams.highest * qparams.scale
+        inside = exact.clamp(low, high)
+        self.values += exact.numel()
+        self.far_outside += int(((exact - inside).abs() > _FAR * (high - low)).sum())
+        return inside
 
     def add_float_call(self, call: LayerCall) -> None:
         with without_autocast(call.input):
@@ -46,10 +63,18 @@ class Moments:
             self.sums[name] = self.sums[name].add_(term) if name in self.sums else term
 
 
-def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[object]:
+def _has_fine_input(call: LayerCall) -> bool:
+    before = call.input_quantizer
+    return before is not None and before.format.codes.dtype.bits >= _FINE_BITS
+
+
+@contextlib.contextmanager
+def without_autocast(x: Tensor) -> Iterator[None]:
     """The caller's autocast is meant for the model. A covariance needs all of float32."""
-    is_on = torch.is_autocast_enabled(kind := x.device.type)
-    return torch.autocast(kind, enabled=False) if is_on else contextlib.nullcontext()
+    with contextlib.ExitStack() as stack:
+        for kind in filter(torch.is_autocast_enabled, {"cpu", x.device.type}):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 def _patches(x: Tensor, call: LayerCall) -> Iterator[Tensor]:

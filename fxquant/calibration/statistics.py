@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fxquant.calibration import noise, smoothing, ties, tokens, weights
 from fxquant.calibration.histogram import Histogram
+from fxquant.calibration.moments import without_autocast
 from fxquant.calibration.ranges import Ranges, drop_outliers
 from fxquant.calibration.ranks import Ranks
 from fxquant.errors import CalibrationError
@@ -83,7 +84,7 @@ class Statistics:
                 f"{call.layer.name} saw NaN or infinity, so nothing was changed. Check the "
                 "calibration data."
             )
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x):
             if self.tunes_weights or call.layer.layout.kind == "linear":
                 _add(self.inputs, key, weights.Inputs.of(call))
             if self.smooths and (sums := tokens.Tokens.of(call)):
@@ -114,10 +115,10 @@ class Statistics:
                 weight.reset()
             for quantizer in self.store.all_of(Quantizer):
                 quantizer.set_smoothing(None)
-        with ranks.failing_together():
+        with ranks.failing_together(), without_autocast(self.store.header):
             self._set_ranges(costly_to_smooth(regions))
         _agree(quantizers, quantizers, ranks, len(self.calls))
-        with ranks.failing_together():
+        with ranks.failing_together(), without_autocast(self.store.header):
             self._smooth_tokens()
             self._fit_weights()
         _agree(fits, {call.layer.quantizer for call in self.calls.values()}, ranks, 0)

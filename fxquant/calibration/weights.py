@@ -61,7 +61,8 @@ class Inputs:
         """Of a linear layer's channels."""
         assert self.moments is not None
         count, total, squares, _ = self.moments
-        return (squares / count - 0.99 * (total / count).square()).flatten().cpu().double()
+        variances = squares / count - 0.99 * (total / count).square()
+        return variances.nan_to_num().flatten().cpu().double()
 
     def to(self, device: torch.device | str) -> "Inputs":
         moments = self.moments and (self.moments[0], *(t.to(device) for t in self.moments[1:]))
@@ -121,6 +122,8 @@ class _Spread(NamedTuple):
             return None
         count, *sums = inputs.moments
         mean, power, products = (each.cpu().double() / count for each in sums)
+        if not (products.isfinite().all() and power.isfinite().all()):  # the squares overflowed
+            return None
         probes = _probes(*products.shape[1:]).double()
         products -= mean[:, :, None] * (mean @ probes)[:, None]  # the bias takes the means up
         sizes, axes = torch.linalg.eigh(probes.T @ products)

@@ -43,10 +43,18 @@ class Repair:
                 self._try_base(method, dataclasses.replace(self.base, range_method=method))
         if not (self.base.refine or self.is_done):
             self._try_base("refine", dataclasses.replace(self.base, refine=True))
+        stages = [(len(self.steps), self.config, list(self.remedies))]
         for kind in Kind:
             if not self.is_done:
                 self._try_layers(kind)
-        if self.is_done and self.remedies:
+                stages.append((len(self.steps), self.config, list(self.remedies)))
+        if not self.is_done:  # a remedy that was kept on trust may have done harm
+            count, _, self.remedies = max(
+                stages, key=lambda stage: self.goal.rank(self.candidates.score(stage[1]))
+            )
+            for step in self.steps[count:]:
+                step["kept"] = False
+        elif self.remedies:
             self._give_back()
 
     def _try_base(self, remedy: str, base: Config) -> None:

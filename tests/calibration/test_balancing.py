@@ -131,3 +131,10 @@ def test_the_report_says_why_a_norm_or_a_log_is_spared():
     products = [row for row in report.ops if row.op == "mul"]
     assert [row.status for row in products] == ["float"] * 3
     assert all("norm" in row.reason or "log" in row.reason for row in products)
+
+
+def test_calibration_runs_under_autocast():
+    model, x = residual(), torch.randn(64, 8, 6, 6)
+    with torch.autocast("cpu"):
+        prepared = calibrated(model, x.chunk(2))
+    assert sqnr(model(x), prepared(x)) > 25

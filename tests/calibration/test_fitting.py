@@ -135,3 +135,31 @@ def test_one_layer_can_be_rounded_from_its_covariance_alone(config):
     rows = scales.requantize(calls[0], x.T.cov()[None])
     assert torch.allclose(rows[0], calls[0].fake_rows(), atol=1e-5)
     assert sqnr(model(held_out), prepared(held_out)) > before + 2
+
+
+def two_layers():
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 8)).eval()
+    return model, calibrated(model, x := torch.randn(128, 16)), x
+
+
+@pytest.mark.parametrize("outlier", [10, 100, 1e3, 1e6])
+def test_an_outlier_that_calibration_did_not_see_spoils_no_weights(outlier):
+    model, prepared, x = two_layers()
+    (spoiled := x.clone())[0, 0] = outlier
+    fxquant.refine(prepared, spoiled.chunk(4))
+    assert sqnr(model(x), prepared(x)) > 32
+
+
+def test_data_of_another_scale_is_refused():
+    _, prepared, x = two_layers()
+    before = prepared(x)
+    with pytest.raises(fxquant.CalibrationError, match="inputs of 0 lie far outside"):
+        fxquant.refine(prepared, [4 * x])
+    assert prepared(x).equal(before)
+
+
+@pytest.mark.parametrize("limit", [0, 1.5])
+def test_max_batches_is_a_whole_number(limit):
+    _, prepared, x = two_layers()
+    with pytest.raises(fxquant.CalibrationError, match="max_batches is"):
+        fxquant.refine(prepared, [x], max_batches=limit)

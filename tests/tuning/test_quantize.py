@@ -328,3 +328,12 @@ def test_the_least_count_is_found_from_any_guess():
             tried = []
             found = least_count(lambda n, t=tried, m=least: t.append(n) or n >= m, guess, 40)
             assert found == min(least, 40) and len(tried) <= (2 if guess == least else 10)
+
+
+def test_a_goal_out_of_reach_gives_the_nearest_model_that_was_seen():
+    model = torch.nn.Sequential(torch.nn.Linear(16, 32), torch.nn.ReLU(), torch.nn.Linear(32, 8))
+    batches = list(torch.randn(8, 16, 16))
+    batches[2][0, 0] = 1e8
+    with pytest.warns(fxquant.AccuracyWarning, match="could not meet"):
+        outcome = fxquant.Outcome.of(fxquant.quantize(model.eval(), batches, min_sqnr=25))
+    assert outcome.sqnr >= max(step["sqnr"] for step in outcome.steps) - 0.2
