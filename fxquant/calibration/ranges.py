@@ -13,6 +13,7 @@ _WIDEST_CLIPPED = 10
 # New data exceeds each channel's extreme now and then. In as much data again, about so many values
 # reach these multiples of it.
 _EXCESSES, _EXCESS_COUNTS = torch.tensor([[1.1, 1.3, 1.6], [1.0, 0.15, 0.02]])
+_USUAL_GAP = 0.08  # between the extremes of the two furthest examples, if there is no bound
 _COARSE = 16  # so many trailing bits of a value do not matter
 
 
@@ -33,11 +34,15 @@ class Ranges:
         # In a sequence the largest values are often those of the few tokens that matter most, such
         # as a class token or an attention sink. A convolution treats all positions alike.
         tokens = histogram.samples / max(histogram.examples, 1) if histogram.axis == -1 else 1
-        self.clipping_weight = max(tokens, 1) ** 0.5
+        self.is_sequence, self.clipping_weight = tokens > 1, max(tokens, 1) ** 0.5
         # Without the example that reaches furthest, which so stands in for new data. A sequence
         # has that weight as a margin already, and goes half the way.
         peaks = histogram.runners_up
-        self.usual_peaks = (peaks * histogram.peaks).sqrt() if tokens > 1 else peaks
+        self.usual_peaks = (peaks * histogram.peaks).sqrt() if self.is_sequence else peaks
+        # Data whose examples all reach equally far, such as pixels, has a bound.
+        gaps = 1 - (peaks / histogram.peaks)[histogram.peaks > 0]
+        share = min(gaps.mean().item() / _USUAL_GAP, 1.0) if len(gaps) else 0.0
+        self.excesses = 1 + (_EXCESSES - 1) * share
         is_known = importance is not None and bool((importance * histogram.peaks).any())
         self.importance = importance if is_known else torch.ones(self.ends.shape[1]).double()
 
@@ -47,7 +52,7 @@ class Ranges:
         bins, ends, importance = self.bins, self.ends, self.importance
         assert importance is not None
         if is_clipping:
-            bins, ends = self._with_excesses(), ends * _EXCESSES[-1]
+            bins, ends = self._with_excesses(), ends * self.excesses[-1]
         if factors is not None:
             bins = bins._replace(values=bins.values / factors[bins.channels])
             ends = ends / factors
@@ -72,11 +77,13 @@ class Ranges:
         errors = self.clipping_weight * errors + _rounding(values, weights, steps)
         best = errors.argmin()
         chosen = [each.expand_as(errors).flatten()[best].item() for each in (lows, highs, errors)]
+        if factors is None:  # past a clamp's limit, a runtime could no longer fuse the clamp
+            low, high = self.ends.min().item(), self.ends.max().item()
         return Range(max(chosen[0], low), min(chosen[1], high), chosen[2] / self.samples)
 
     def _with_excesses(self) -> Bins:
         counts = _EXCESS_COUNTS / self.clipping_weight
-        values = self.ends[..., None] * _EXCESSES
+        values = self.ends[..., None] * self.excesses
         channels = torch.arange(self.ends.shape[1])[:, None]
         extra = (each.expand_as(values).flatten() for each in (channels, values, counts))
         return Bins(*map(torch.cat, zip(self.bins, extra, strict=True)))

@@ -25,7 +25,7 @@ _STRENGTHS = (0.3, 0.5, 0.65, 0.8, 1.0)
 _FLOORS = (0.1, 0.5, 0.9)
 _HEADROOM = 4  # of such a channel: it may be livelier on other data, or after training
 _WIDEST_SPAN = 2.0**12  # each way, which half precision still holds
-# The gain in dB that is worth it; and that if an op before a convolution must divide by them.
+# The gain in dB that is worth it; and that if it costs an op outside a transformer.
 _LEAST_GAIN, _LEAST_COSTLY_GAIN = 0.5, 3.0
 _POINTS = 40
 
@@ -112,7 +112,7 @@ class _Stream:
             if not _has_row_scales(call) and call.input_quantizer in histograms:
                 errors = errors + self._writer_noises(call, histograms, candidates)
         assert isinstance(errors, Tensor)
-        is_cheap = writers or self.readers[0].call.weight.dim() == 2
+        is_cheap = writers or any(each.is_sequence for each in self.ranges.values())
         errors[0] += self._rounding_noise(method, None)
         best, least = (
             None,

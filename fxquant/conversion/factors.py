@@ -22,7 +22,11 @@ def is_idle(node: fx.Node, module: nn.Module) -> bool:
 def in_the_way(graph: fx.Graph, module: nn.Module) -> set[tuple[str, str]]:
     """Each op that gets values off a quantizer's steps, with the path of that quantizer."""
     endangered = call_facts(graph.output_node()).endangered
-    return {(op, q) for op, q, _ in endangered if fetch(module, q).smoothing_factors() is not None}
+    return {
+        (op, q)
+        for op, q, _ in endangered
+        if op and fetch(module, q).smoothing_factors() is not None
+    }
 
 
 def withdraw_claims(variant: Variant, lost: Collection[tuple[str, str]]) -> None:

@@ -53,6 +53,14 @@ def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x if x.dtype is dtype else x.to(dtype)
 
 
+def _make_room_for_factors(module: State, state: dict[str, Any], prefix: str) -> None:
+    """Whether there are any depends on the calibration that a checkpoint has had."""
+    stored, own = state.get(f"{prefix}smoothing"), buffer_table(module).get("smoothing")
+    if f"{prefix}scale" in state and (stored is None) != (own is None):
+        room = None if stored is None else module.own("scale").new_ones(stored.shape)
+        module.register_buffer("smoothing", room)
+
+
 class FixedQuantizer(State):
     scale: Tensor
     zero_point: Tensor
@@ -69,6 +77,9 @@ class FixedQuantizer(State):
         self.register_buffer("scale", torch.tensor(qparams.scale, dtype=torch.float32))
         self.register_buffer("zero_point", torch.tensor(zero_point, dtype=torch.int32))
         self.register_buffer("smoothing", source.smoothing_factors())
+
+    def before_load(self, state: dict[str, Any], prefix: str) -> None:
+        _make_room_for_factors(self, state, prefix)
 
     def scale_and_zero_point(self) -> tuple[Number, Number]:
         if self.constants is not None:
@@ -147,6 +158,9 @@ class IntegerLayer(State):
         self.register_buffer("bias", None if bias is None else bias.detach().float().clone())
         if (factors := call.own_factors()) is not None:
             self.register_buffer("smoothing", factors[: rows.shape[1]].clone())
+
+    def before_load(self, state: dict[str, Any], prefix: str) -> None:
+        _make_room_for_factors(self, state, prefix)
 
     def own_factors(self) -> Tensor | None:
         """They are in the columns of the codes, and the layer takes them out again."""

@@ -69,6 +69,13 @@ class Quantizer(State):
             return None
         return torch.cat([torch.ones_like(room) if f is None else f for room, f in parts])
 
+    def weighted_factors(self) -> Tensor | None:
+        """For kernels: as ``smoothing`` has them."""
+        if len(self.holders) <= 1:
+            return (self.holders or (self,))[0].own("smoothing")
+        factors = self.smoothing_factors()
+        return None if factors is None else torch.nn.functional.pad(factors, (0, 1), value=1.0)
+
     def set_smoothing(self, factors: Tensor | None) -> None:
         state.store_factors(self.smoothing, factors)
 
@@ -168,16 +175,16 @@ class Quantizer(State):
         """None if no kernel fits, or more or less than rounding is asked for."""
         if self.switches.is_held_off or self.switches.on_tensor is not None or not self.is_rounding:
             return None
-        if self.holders or (self.channel_axis is not None and channel_axis is None):
-            return None
+        axis = channel_axis or self.channel_axis
         site = activations.Site(
             self.format.codes,
             self.own("range"),
             self.switches.own("values"),
-            None if channel_axis is None else self.own("smoothing"),
-            channel_axis,
+            None if axis is None else self.weighted_factors(),
+            axis,
             clamp,
             may_observe and not torch_private.is_in_backward(),
+            is_divided=channel_axis is None,
         )
         log_gain = torch_private.parameter_table(self)["log_gain"]
         if not activations.fits(x, log_gain, site):

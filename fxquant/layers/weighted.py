@@ -192,9 +192,8 @@ class Layer(Stored, nn.Module):
         if self.switches.on_layer is not None and not x.is_complex():
             self.switches.on_layer(call)
         if launch.takes(weight):
-            folds = self._folds(call)
-            if (operands := self._operands_from_kernel(call, folds)) is not None:
-                return self._output(call, operands, folds, outputs)
+            if (y := self._output_by_kernel(call, outputs)) is not None:
+                return y
         return self.run(call, self.switches.read()[0], outputs)
 
     def run(self, call: LayerCall, quantizing: Flag, outputs: slice | None = None) -> Tensor:
@@ -247,14 +246,13 @@ class Layer(Stored, nn.Module):
         dtype = call.weight.dtype
         return self.layout.from_rows(rows).to(dtype), None if bias is None else bias.to(dtype)
 
-    def _operands_from_kernel(self, call: LayerCall, folds: bool) -> Operands | None:
-        """As ``_operands``, if a kernel fits the call."""
+    def _output_by_kernel(self, call: LayerCall, outputs: slice | None) -> Tensor | None:
+        """As ``run``, if a kernel fits the call."""
         quantizer, norm, before = self.quantizer, call.norm, call.input_quantizer
+        folds = self._folds(call)
         if self.switches.is_held_off or not quantizer.is_rounding:
             return None
-        if call.equalizer is not None or call.input.is_complex() or quantizer.can_smooth:
-            return None
-        if before is not None and before.holders:
+        if call.input.is_complex() or quantizer.can_smooth:
             return None
         dtype, kind = call.weight.dtype, "cuda" if call.weight.is_cuda else "cpu"
         if dtype is torch.float32 and torch.is_autocast_enabled(kind):
@@ -264,7 +262,12 @@ class Layer(Stored, nn.Module):
         job = weights.Job(quantizer, self.layout, self.switches.own("values"), dtype, in_torch)
         gamma = beta = None
         if before is not None and call.is_smoothed:
-            job.smoothing = before.own("smoothing")
+            job.smoothing = before.weighted_factors()
+        if (
+            call.equalizer is not None
+            and (divisors := call.equalizer.weighted_factors()) is not None
+        ):
+            job.divisors, job.multipliers = divisors, divisors.new_empty(len(divisors) - 1)
         if before is not None and folds:
             job.input_range, job.input_codes = before.own("range"), before.format.codes
             job.input_gain = parameter_table(before)["log_gain"]
@@ -276,7 +279,13 @@ class Layer(Stored, nn.Module):
                 gamma = gamma.detach()
         job.moving_mean, job.mean_share = self._stand_in_for_bias(call, folds)
         log_clip = parameter_table(quantizer)["log_clip"]
-        return weights.fake_quantize(Trained(call.weight, call.bias, gamma, beta, log_clip), job)
+        trained = Trained(call.weight, call.bias, gamma, beta, log_clip)
+        if (operands := weights.fake_quantize(trained, job)) is None:
+            return None
+        y = self._output(call, operands, folds, outputs)
+        if job.multipliers is None:
+            return y
+        return y * job.multipliers.view(-1, *[1] * (-1 - self.layout.channel_axis)).to(y.dtype)
 
     def _operands_of(
         self,

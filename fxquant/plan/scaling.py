@@ -13,6 +13,7 @@ from fxquant.normalize.aliasing import written_by
 from fxquant.plan import channels
 from fxquant.plan.channels import Part, Space
 from fxquant.plan.data import Channels, Factors, Plan
+from fxquant.plan.fusing import clamp_limits
 
 
 def overwritten(graph: fx.Graph) -> set[Hashable]:
@@ -52,12 +53,14 @@ class _Placement:
             if name := self.plan.outputs.get(node):
                 space = self._rounded(node, name, space)
                 if (node, name) in self.scaling.dividing:
-                    self.plan.absorbed.discard(node)  # a clamp's limits hold for the true values
+                    if clamp_limits(node) != (0, None):  # other limits hold for the true values
+                        self.plan.absorbed.discard(node)
                     self._endanger(node, name)
                 if factors := self.scaling.restored_for_quantizer.get((node, name)):
                     self._endanger(node, factors.quantizer)
             if space and facts(node).memory in written:  # all its users must see one tensor
-                self.scaling.restored_at_once[node] = self._factors(space)
+                self.scaling.restored_at_once[node] = factors = self._factors(space)
+                self._note_use(factors)
             elif space:
                 self.spaces[node] = space
 
@@ -99,7 +102,8 @@ class _Placement:
         if space and own and space[:2] == own[:2]:
             return space
         if space:
-            self.scaling.restored_for_quantizer[value, quantizer] = self._factors(space)
+            self.scaling.restored_for_quantizer[value, quantizer] = factors = self._factors(space)
+            self._note_use(factors)
         if own:
             self.scaling.dividing[value, quantizer] = own.axis
         return own
@@ -107,8 +111,13 @@ class _Placement:
     def _restore(self, node: fx.Node, operands: Mapping[fx.Node, Space]) -> None:
         for value, space in operands.items():
             self.scaling.restored_for_op[node, value] = factors = self._factors(space)
+            self._note_use(factors)
             edge = self.plan.edges.get(node, {}).get(value)
             self._endanger(node, edge.quantizer if edge else factors.quantizer)
+
+    def _note_use(self, factors: Factors) -> None:
+        """Conversion drops the op that undoes them, if there turn out to be none."""
+        self.scaling.endangered.append(("", factors.quantizer, False))
 
     def _endanger(self, node: fx.Node, quantizer: str) -> None:
         if node in self.plan.verdicts and self.plan.verdicts[node].status != "float":

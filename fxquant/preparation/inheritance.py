@@ -119,7 +119,7 @@ class Inheritance:
                 source = by_place.pop(place, None)
                 if source and not is_outdated and source.format == heir.format:
                     self._copy(source, heir, parts)
-                    pairs.append((source, heir))
+                    pairs += [(source, heir)] * source.is_calibrated
                     sources.remove(source)
             heirs = [heir for heir in heirs if not heir.is_calibrated]
             sources = [source for source in sources if source.is_calibrated]

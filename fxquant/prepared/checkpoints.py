@@ -10,6 +10,7 @@ from fxquant.layers.switches import Switch
 from fxquant.plan.records import Decisions
 from fxquant.prepared import header, state_v1
 from fxquant.prepared.header import Header
+from fxquant.prepared.layer_calls import built_in_factors
 from fxquant.prepared.parts import Parts
 from fxquant.prepared.store import QUANTIZE, STORE, WEIGHTS
 from fxquant.util.copying import structural_copy
@@ -164,6 +165,12 @@ def _check_entries(parts: Parts, entries: Entries, ours: str) -> None:
     own = {key: value for key, value in saved.items() if not key.endswith(".offsets")}
     own |= {key: buffers[key] for key in entries if key.endswith(".offsets") and key in buffers}
     del own["header"]
+    if parts.store.is_converted:
+        built_in = built_in_factors(parts.regions.values())
+        for key in own.keys() ^ entries.keys():
+            if key.endswith(".smoothing") and f"{STORE}.{key.partition('.')[0]}" not in built_in:
+                own.pop(key, None)
+                entries = {name: value for name, value in entries.items() if name != key}
     _check_fit({ours + k: v for k, v in own.items()}, {ours + k: v for k, v in entries.items()})
     if unknown := entries.keys() - own.keys() - {"header"}:
         raise Mismatch(f"The checkpoint has the unknown {ours}{min(unknown)}")

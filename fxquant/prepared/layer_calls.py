@@ -45,3 +45,10 @@ def eval_layer_calls(regions: Iterable[Region]) -> Iterator[LayerCall]:
                 if node.target not in seen and (call := layer_call_at(node, region.module)):
                     seen.add(node.target)
                     yield call
+
+
+def built_in_factors(regions: Iterable[Region]) -> set[str]:
+    """The paths of the quantizers whose converted graphs depend on whether they have factors."""
+    programs = (variant.program for region in regions for variant in region.variants)
+    outputs = (program.graph.output_node() for program in programs if program is not None)
+    return {quantizer for node in outputs for _, quantizer, _ in call_facts(node).endangered}

@@ -138,3 +138,14 @@ def test_calibration_runs_under_autocast():
     with torch.autocast("cpu"):
         prepared = calibrated(model, x.chunk(2))
     assert sqnr(model(x), prepared(x)) > 25
+
+
+def test_converted_models_load_each_others_state_with_or_without_factors():
+    model, x = residual(), torch.randn(64, 8, 6, 6)
+    for has_factors in (False, True):
+        source, other = (
+            fxquant.convert(calibrated(model, [x], balance=on))
+            for on in (has_factors, not has_factors)
+        )
+        other.load_state_dict(source.state_dict())
+        assert other(x).equal(source(x))

@@ -336,7 +336,8 @@ def prepared_pair(config=None):
     plain, x = fxquant.auto_prepare(model, config=config), torch.randn(16, 3, 4, 4)
     fxquant.calibrate(plain, [x])
     for quantizer in plain.fxquant.all_of(Quantizer):
-        quantizer.set_smoothing(torch.rand(16) + 0.5)
+        if quantizer.smoothing is not None:
+            quantizer.set_smoothing(torch.rand(len(quantizer.smoothing) - 1) + 0.5)
     return plain, copy.deepcopy(plain).to(DEVICE), x
 
 

@@ -31,6 +31,12 @@ class Site(NamedTuple):
     channel_axis: int | None
     clamp: Clamp | None
     may_observe: bool
+    is_divided: bool = False  # while quantizing, the layer before it has divided by the factors
+
+    @property
+    def divisors(self) -> Tensor | None:
+        """Those that its own result is divided by."""
+        return None if self.is_divided else self.smoothing
 
 
 def takes(x: Tensor) -> bool:
@@ -45,6 +51,7 @@ def fits(x: Tensor, log_gain: Tensor | None, site: Site) -> bool:
         and codes.block.spans_rows
         and x.get_device() == site.range.get_device()
         and (log_gain is None or launch.is_plain(log_gain))
+        and (smoothing is None or x.dim() >= -(site.channel_axis or 0))
         and (smoothing is None or x.shape[site.channel_axis or 0] < smoothing.numel())
         # Unlike the others, clamp_min lets the gradient through at its limit.
         and (clamp is None or clamp[1] is not None or clamp[0] == 0)
@@ -70,7 +77,7 @@ def gated(x: Tensor, kind: str, switches: Tensor) -> Tensor:
 def _run(
     x: Tensor, log_gain: Tensor | None, site: Site, for_backward: bool
 ) -> tuple[Tensor, Tensor, Tensor | None, tuple[int, ...]]:
-    codes, stored, switches, smoothing, axis, clamp, may_observe = site
+    codes, stored, switches, smoothing, axis, clamp, may_observe, is_divided = site
     count, y, slopes, multiple = x.numel(), torch.empty_like(x), None, 0.0
     tiles = -(-count // TILE)
     workspace = x.new_empty(4 * MASK + for_backward * tiles * MASK_BYTES, dtype=torch.uint8)
@@ -88,6 +95,7 @@ def _run(
         *sizes.step_limits(codes),
         multiple,
         int(may_observe),
+        int(is_divided),
         int(for_backward),
     )
     reads = launch.laid_out(x, y.stride()), switches, smoothing, log_gain
@@ -120,7 +128,7 @@ class _FakeQuantize(torch.autograd.Function):
         )
         x_grad = torch.empty_like(grad)
         shares = None if slopes is None else grad.new_empty(programs, dtype=torch.float32)
-        reads = grad, workspace, ctx.site.smoothing, slopes
+        reads = grad, workspace, ctx.site.divisors, slopes
         _GRADIENT(programs, reads, (x_grad, shares), ctx.indexing)
         return x_grad, shares if shares is None or programs == 1 else shares.sum(0, True), None
 
@@ -133,7 +141,7 @@ def _gradients_in_torch(
     bits = (workspace[4 * MASK :, None] >> places) & 1
     numbers = workspace[: 4 * sizes.PARTIALS].view(torch.float32)
     x_grad = grad * bits.flatten().as_strided(grad.shape, ctx.strides)
-    if (smoothing := ctx.site.smoothing) is not None:
+    if (smoothing := ctx.site.divisors) is not None:
         axis, is_on = ctx.site.channel_axis, numbers[sizes.QUANTIZING] * smoothing[-1] > 0
         inverses = torch.where(is_on, smoothing[-1] / smoothing[: grad.shape[axis]], 1.0)
         x_grad = x_grad * inverses.view(-1, *[1] * (-1 - axis)).to(grad.dtype)

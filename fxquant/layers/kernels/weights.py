@@ -40,6 +40,10 @@ class Job:
     dtype: torch.dtype
     in_torch: Callable[[Trained], Operands]  # the same, to be differentiated more than once
     smoothing: Tensor | None = None
+    # The factors of the output, and room for what it must then be multiplied by. With a scale
+    # for each row, that rounds as dividing the rows would.
+    divisors: Tensor | None = None
+    multipliers: Tensor | None = None
     input_range: Tensor | None = None
     input_gain: Tensor | None = None
     input_codes: NumberFormat | None = None
@@ -90,13 +94,17 @@ def _indexing(trained: Trained, job: Job) -> tuple[Any, ...] | None:
         return None
     if rows > quantizer.rows or weight.get_device() != job.switches.get_device():
         return None
-    if smoothing is not None and (weight.dim() > 2 or smoothing.numel() <= columns):
+    inputs = weight.shape[1 - layout.transposed]  # of one group
+    if smoothing is not None and smoothing.numel() <= inputs * layout.groups:
+        return None
+    if job.divisors is not None and job.divisors.numel() != rows + 1:
         return None
     if layout.groups > 1 and layout.is_depthwise(weight):
         codes = quantizer.format.depthwise_codes
     refined_at = REFINED + layout.transposed if quantizer.fits(weight) else 0
     factors = 0 if smoothing is None else smoothing.numel() - 1
-    return rows, columns, *strides, channels, refined_at, factors, *sizes.step_limits(codes)
+    places = factors, columns // inputs if channels == 1 else 1, inputs, rows // layout.groups
+    return rows, columns, *strides, channels, refined_at, *places, *sizes.step_limits(codes)
 
 
 def _is_vector(x: Tensor, length: int) -> bool:
@@ -111,8 +119,8 @@ def _run(trained: Trained, job: Job, indexing: tuple[Any, ...], saved: Tensor | 
     state = job.switches, quantizer.own("fitted"), quantizer.own("offsets"), job.smoothing
     _QUANTIZE(
         indexing[0],
-        (*trained, job.mean, job.variance, *state, job.input_range, job.input_gain),
-        (weight, bias, job.moving_mean, saved),
+        (*trained, job.mean, job.variance, *state, job.input_range, job.input_gain, job.divisors),
+        (weight, bias, job.moving_mean, job.multipliers, saved),
         (
             *indexing,
             quantizer.rows,

@@ -124,6 +124,7 @@ def quantize_activation(
     highest: tl.float32,
     multiple: tl.float32,
     may_observe: tl.int32,
+    is_divided: tl.int32,
     keeps_mask: tl.int32,
     stages: tl.int32,
 ) -> None:
@@ -131,6 +132,7 @@ def quantize_activation(
     program = tl.program_id(0)
     workspace = scratch.to(tl.pointer_type(tl.float32))
     observing = (may_observe != 0) & (read(switches + 1) >= 0.5)
+    quantizing = read(switches) > 0
     if observing & ((stages & OBSERVE) != 0):
         least, largest = tl.zeros((MASK_BYTES,), tl.float32), tl.zeros((MASK_BYTES,), tl.float32)
         squares = tl.zeros((MASK_BYTES,), tl.float32)
@@ -138,7 +140,8 @@ def quantize_activation(
         while tile * TILE < count:
             index = _tile(tile)
             given = tl.load(x + index, index < count, 0.0)
-            values = _smoothed(given, index, smoothing, observing, factors, channels, stride)
+            divides = (is_divided == 0) | (quantizing == 0)
+            values = _smoothed(given, index, smoothing, divides, factors, channels, stride)
             values = tl.where(values == values, values, INFINITY)  # min and max pass over a NaN
             least = tl.minimum(least, tl.min(values, 1))
             largest = tl.maximum(largest, tl.max(values, 1))
@@ -171,7 +174,6 @@ def quantize_activation(
             first, last = first + shift, last + shift
         else:
             scale *= tl.exp(read(log_gain))
-        quantizing = read(switches) > 0
         is_on = quantizing & is_set
         if (keeps_mask != 0) & (program == 0):
             tl.store(workspace + SCALE, tl.where(is_on, scale, 0.0))
@@ -182,7 +184,8 @@ def quantize_activation(
         while tile * TILE < count:
             index = _tile(tile)
             given = tl.load(x + index, index < count, 0.0)
-            values = _smoothed(given, index, smoothing, quantizing, factors, channels, stride)
+            divides = quantizing & (is_divided == 0)
+            values = _smoothed(given, index, smoothing, divides, factors, channels, stride)
             is_stopped = (values <= floor) | (values >= ceiling)
             values = clamped(values, floor, ceiling).to(given.dtype).to(tl.float32)
             exact = tl.div_rn(values, scale)

@@ -23,13 +23,22 @@ BLOCK = tl.constexpr(512)
 
 @triton.jit
 def _input_factors(
-    smoothing: tl.tensor, column: tl.tensor, columns: tl.int32, factors: tl.int32, is_on: tl.tensor
+    smoothing: tl.tensor,
+    column: tl.tensor,
+    columns: tl.int32,
+    factors: tl.int32,
+    taps: tl.int32,
+    inputs: tl.int32,
+    group_rows: tl.int32,
+    is_on: tl.tensor,
 ) -> tl.tensor:
+    """``taps`` columns in a row belong to one of the ``inputs`` channels of the row's group."""
     each = tl.full((BLOCK,), 1.0, tl.float32)
     if smoothing is not None:
         weight = read(smoothing + factors)
         if is_on & (weight > 0):
-            each = tl.load(smoothing + column, column < columns, 1.0).to(tl.float32)
+            channel = tl.program_id(0) // group_rows * inputs + column // taps % inputs
+            each = tl.load(smoothing + channel, column < columns, 1.0).to(tl.float32)
             each = tl.div_rn(each, weight)
     return each
 
@@ -72,9 +81,11 @@ def quantize_weight(
     smoothing: tl.tensor,
     input_range: tl.tensor,
     input_gain: tl.tensor,
+    divisors: tl.tensor,
     new_weight: tl.tensor,
     new_bias: tl.tensor,
     moving_mean: tl.tensor,
+    multipliers: tl.tensor,
     saved: tl.tensor,
     rows: tl.int32,
     columns: tl.int32,
@@ -83,6 +94,9 @@ def quantize_weight(
     channels: tl.int32,
     refined_at: tl.int32,
     factors: tl.int32,
+    taps: tl.int32,
+    inputs: tl.int32,
+    group_rows: tl.int32,
     lowest: tl.float32,
     highest: tl.float32,
     fitted_rows: tl.int32,
@@ -95,6 +109,13 @@ def quantize_weight(
 ) -> None:
     """A BatchNorm is folded in if it has a ``mean``. Without, its factor is divided out again."""
     row, quantizing = tl.program_id(0), read(switches) > 0
+    if divisors is not None:
+        share = read(divisors + rows)
+        is_divided = quantizing & (share > 0)
+        divisor = tl.div_rn(
+            tl.where(is_divided, read(divisors + row), 1.0), tl.where(is_divided, share, 1.0)
+        )
+        tl.store(multipliers + row, tl.div_rn(1.0, divisor))
     factor, inverse = tl.full((), 1.0, tl.float32), tl.full((), 1.0, tl.float32)
     if variance is not None:
         inverse = tl.div_rn(1.0, tl.sqrt_rn(read(variance + row) + eps))
@@ -110,7 +131,9 @@ def quantize_weight(
     while start < columns:
         column = start + tl.arange(0, BLOCK)
         given = tl.load(weight + row * row_stride + column * column_stride, column < columns, 0.0)
-        each = _input_factors(smoothing, column, columns, factors, quantizing)
+        each = _input_factors(
+            smoothing, column, columns, factors, taps, inputs, group_rows, quantizing
+        )
         values = given.to(tl.float32) * each * factor
         least, largest = tl.minimum(least, values), tl.maximum(largest, values)
         squares += values * values
@@ -155,7 +178,9 @@ def quantize_weight(
         column = start + tl.arange(0, BLOCK)
         place = row * row_stride + column * column_stride
         given = tl.load(weight + place, column < columns, 0.0)
-        each = _input_factors(smoothing, column, columns, factors, quantizing)
+        each = _input_factors(
+            smoothing, column, columns, factors, taps, inputs, group_rows, quantizing
+        )
         values = given.to(tl.float32) * each * factor
         exact = tl.div_rn(values, scale)
         steps = _nearest_steps(
@@ -197,6 +222,9 @@ def weight_gradients(
     channels: tl.int32,
     refined_at: tl.int32,
     factors: tl.int32,
+    taps: tl.int32,
+    inputs: tl.int32,
+    group_rows: tl.int32,
     lowest: tl.float32,
     highest: tl.float32,
     is_folded: tl.int32,
@@ -215,7 +243,9 @@ def weight_gradients(
         while start < columns:
             column = start + tl.arange(0, BLOCK)
             place = row * row_stride + column * column_stride
-            each = _input_factors(smoothing, column, columns, factors, quantizing)
+            each = _input_factors(
+                smoothing, column, columns, factors, taps, inputs, group_rows, quantizing
+            )
             values = tl.load(weight + place, column < columns, 0.0).to(tl.float32) * each
             passed = tl.load(grad + place, column < columns, 0.0).to(tl.float32)
             if quantizing & (is_learned != 0):
