@@ -21,8 +21,9 @@ def seeded():
 
 @pytest.fixture
 def planted():
-    """Layer 2 has huge weights that read a dead input, and leave no steps for the others."""
+    """Layer 2 has huge weights that cancel each other, and leave no steps for the others."""
     model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(5))).eval()
-    model[1].weight.data[0] = model[1].bias.data[0] = 0
-    model[2].weight.data[:, 0] = 40
+    for tensor in model[1].parameters():
+        tensor.data[1] = tensor.data[0]
+    model[2].weight.data[:, :2] = torch.tensor([400.0, -400.0])
     return model, torch.randn(256, 32).split(64)

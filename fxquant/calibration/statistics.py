@@ -152,7 +152,8 @@ class Statistics:
             smoothing.balance(calls, readers, histograms, judged, self.method, barred)
         for quantizer, each in ranges.items():
             factors = quantizer.smoothing_factors() if histograms[quantizer].axis else None
-            low, high, _ = each.best(self.method, None if factors is None else factors.cpu())
+            is_set = factors is not None and bool(factors.ne(1).any())  # a device gives ones
+            low, high, _ = each.best(self.method, factors.cpu() if is_set else None)  # type: ignore[union-attr]
             quantizer.set_range(low, high)
 
     def _smooth_tokens(self) -> None:

@@ -191,9 +191,8 @@ class Layer(Stored, nn.Module):
             return self.run(call, False, outputs)
         if self.switches.on_layer is not None and not x.is_complex():
             self.switches.on_layer(call)
-        if launch.takes(weight):
-            if (y := self._output_by_kernel(call, outputs)) is not None:
-                return y
+        if launch.takes(weight) and (y := self._output_by_kernel(call, outputs)) is not None:
+            return y
         return self.run(call, self.switches.read()[0], outputs)
 
     def run(self, call: LayerCall, quantizing: Flag, outputs: slice | None = None) -> Tensor:

@@ -79,8 +79,8 @@ class Scaling:
     restored_for_quantizer: dict[tuple[fx.Node, str], Factors] = field(default_factory=dict)
     restored_for_op: dict[tuple[fx.Node, fx.Node], Factors] = field(default_factory=dict)
     restored_at_once: dict[fx.Node, Factors] = field(default_factory=dict)
-    # An op's name (or none), a quantizer whose factors take its values off that quantizer's steps, and
-    # whether that costs an integer kernel.
+    # An op's name (or none), a quantizer whose factors take its values off that quantizer's
+    # steps, and whether that costs an integer kernel.
     endangered: list[tuple[str, str, bool]] = field(default_factory=list)
 
 
