@@ -9,8 +9,9 @@ from fxquant.calibration import noise
 from fxquant.layers.weighted import LayerCall
 
 _POWER = 6  # a norm of this order stands in for a token's largest value
-_STRENGTHS = (0.3, 0.45, 0.6, 0.75, 0.9)
+_STRENGTHS = (0.15, 0.3, 0.45, 0.6, 0.75, 0.9)
 _WIDEST_SPAN = 2.0**8
+_AFTER_FITTING = 0.4  # what fitting its scales and its bias leaves of a weight's noise
 _LEAST_GAIN = 10 ** (0.5 / 10)
 
 
@@ -60,6 +61,7 @@ def best_factors(call: LayerCall, tokens: Tokens) -> Tensor | None:
     )
     errors = (reaches ** (2 / _POWER) * costs).sum(1) / codes.limits[1] ** 2 / 12
     row_costs = torch.ones(len(call.layer.layout.to_rows(call.weight))).double()
-    errors += noise.weight_noises(call, squares / gains**2, row_costs, candidates.float(), None)
+    variances = squares / gains**2 * _AFTER_FITTING
+    errors += noise.weight_noises(call, variances, row_costs, candidates.float(), None)
     best = int(errors.argmin())
     return candidates[best].float() if errors[best] * _LEAST_GAIN < errors[0] else None
