@@ -79,6 +79,8 @@ def replace_float_weights(parts: Parts, converter: GraphConverter) -> None:
             )
             call, row_factor = use.call, use.call.factor()
             is_alone = len(uses) == 1 and owners[id(parameter)] == 1
+            # The files of version 1 have the BatchNorm of a layer that is equalized.
+            is_alone &= call.equalizer is None or converter.rules.balances_channels
             if is_alone and _can_drop_norm(use, module, converter):
                 dropped_norms.add(id(call.norm))
                 bias, divisors = use.layer.bias, call.output_factors()
