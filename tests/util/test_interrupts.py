@@ -165,7 +165,7 @@ def test_in_refine(ready, count=30):
         return copy.deepcopy(ready)
 
     def refine(model):
-        fxquant.refine(model, [X, 2 * X])
+        fxquant.refine(model, [X, X / 2])
 
     refine(done := make())
     for _ in assert_harmless(make, refine, count, [picture(make()), picture(done)]):
