@@ -13,6 +13,7 @@ from fxquant.calibration.histogram import Histogram
 from fxquant.calibration.moments import without_autocast
 from fxquant.calibration.ranges import Ranges, drop_outliers
 from fxquant.calibration.ranks import Ranks
+from fxquant.calibration.schedule import Key, key_of
 from fxquant.errors import CalibrationError
 from fxquant.layers import norm
 from fxquant.layers.quantizer import Quantizer
@@ -23,9 +24,6 @@ from fxquant.prepared import distributed
 from fxquant.prepared.layer_calls import costly_to_smooth
 from fxquant.prepared.region import Region
 from fxquant.prepared.store import Store
-from fxquant.spec.layout import Layout
-
-_Key = tuple[str, Layout]  # of a layer, on any rank
 
 
 class Statistics:
@@ -43,9 +41,9 @@ class Statistics:
             if not (quantizer.format.fixed_range or (only_missing and quantizer.is_calibrated))
         }
         self.histograms: dict[str, Histogram] = {}  # by name, in the order of a forward
-        self.inputs: dict[_Key, weights.Inputs] = {}
-        self.tokens: dict[_Key, tokens.Tokens] = {}
-        self.calls: dict[_Key, LayerCall] = {}
+        self.inputs: dict[Key, weights.Inputs] = {}
+        self.tokens: dict[Key, tokens.Tokens] = {}
+        self.calls: dict[Key, LayerCall] = {}
         self.copies: dict[int, tuple[Tensor, Tensor]] = {}  # by the id of the first
         self.axes: dict[Quantizer, int] = {}  # for pickles of version 1, whose quantizers lack it
         self.values_seen = 0
@@ -69,7 +67,7 @@ class Statistics:
             )
 
     def see_layer(self, call: LayerCall) -> None:
-        x, key = call.input, (call.layer.name, call.layer.layout)
+        x, key = call.input, key_of(call)
         if call.equalizer is not None:
             self.axes[call.equalizer] = call.layer.layout.channel_axis
         if self.only_missing:
