@@ -1,9 +1,10 @@
 """``convert``: a copy of a prepared model with integer weights and fixed qparams."""
 
 import warnings
+from weakref import WeakValueDictionary
 
 import torch
-from torch import fx, nn
+from torch import Tensor, fx, nn
 
 from fxquant.analysis.op_rows import compiler_of
 from fxquant.conversion import baking, readiness
@@ -21,7 +22,8 @@ from fxquant.prepared.parts import Parts, parts_of, trainable_parts
 from fxquant.prepared.store import STORE
 from fxquant.prepared.usage import Usage
 from fxquant.util import interrupts
-from fxquant.util.copying import structural_copy
+from fxquant.util.copying import stand_in, structural_copy
+from fxquant.util.memory import LARGE, free_copies_of
 from fxquant.util.modes import set_mode
 from fxquant.util.torch_private import child_table, load_pre_hooks
 
@@ -47,7 +49,26 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
         >>> torch.int8 in {tensor.dtype for tensor in fxquant.convert(prepared).buffers()}
         True
     """
-    model = structural_copy(trainable_parts(prepared, "convert").root, clone=True)
+    source = trainable_parts(prepared, "convert")
+    model, borrowed = _borrowing_copy(source)
+    _convert_in_place(model)
+    free_copies_of(source.root)
+    for tensor in list(borrowed.values()):  # those that stay in float
+        tensor.data = tensor.detach().clone()
+    return model  # type: ignore[return-value]
+
+
+def _borrowing_copy(parts: Parts) -> tuple[nn.Module, WeakValueDictionary[int, Tensor]]:
+    """Large weights are only read, and then dropped. So they lie on the originals' memory."""
+    weights = (weight.tensor() for weight in parts.weights.all())
+    offsets = (quantizer.offsets for quantizer in parts.store.all_of(WeightQuantizer))
+    tensors = (*(each for each in weights if type(each) is nn.Parameter), *offsets)
+    pairs = [(each, stand_in(each, each.detach())) for each in tensors if each.numel() > LARGE]
+    model = structural_copy(parts.root, clone=True, stand_ins=pairs)
+    return model, WeakValueDictionary({id(other): other for _, other in pairs})
+
+
+def _convert_in_place(model: nn.Module) -> None:
     parts = parts_of(model, "convert")
     parts.step.keeper = None
     with interrupts.restoring(), torch.no_grad():
@@ -70,11 +91,10 @@ def convert(prepared: nn.Module) -> fx.GraphModule:
             f"{len(unreached)} of the model's parts saw no data, and stay in float (first: "
             f"{unreached[0]}). If inference uses them, calibrate on inputs that reach them.",
             FallbackWarning,
-            stacklevel=2,
+            stacklevel=3,
         )
     for parameter in model.parameters():
         parameter.detach_()
-    return model  # type: ignore[return-value]
 
 
 def _on_cpu(model: nn.Module) -> nn.Module:

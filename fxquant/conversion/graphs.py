@@ -23,6 +23,7 @@ from fxquant.prepared.region import Region, Variant
 from fxquant.prepared.store import INTEGER, STORE, Store
 from fxquant.spec.rules import Rules
 from fxquant.trace import primitives
+from fxquant.util.memory import HUGE, trim_heap
 
 
 @dataclass
@@ -117,6 +118,8 @@ class GraphConverter:
             if torch.equal(earlier.layer.codes, use.layer.codes):
                 use.layer.codes = earlier.layer.codes
         uses.append(use)
+        if use.call.weight.numel() > HUGE:
+            trim_heap()
         self.fold_counts[id(use.call.norm)] += 1
 
     def _note_reads(self, graph: fx.Graph, module: nn.Module) -> None:

@@ -145,9 +145,12 @@ def round_(x: Tensor, mode: Rounding) -> Tensor:
     return (x.add_(0.5) if mode == "half_up" else x).floor_()
 
 
-def nearest_steps(x: Tensor, qparams: QParams, number_format: NumberFormat) -> Tensor:
+def nearest_steps(
+    x: Tensor, qparams: QParams, number_format: NumberFormat, in_place: bool = False
+) -> Tensor:
     """The multiple of its scale that each value rounds to, before saturating."""
-    return round_(x / spread(qparams.scale, x, number_format.block), number_format.rounding)
+    scale = spread(qparams.scale, x, number_format.block)
+    return round_(x.div_(scale) if in_place else x / scale, number_format.rounding)
 
 
 def saturate_(steps: Tensor, qparams: QParams, block: Block) -> Tensor:

@@ -142,17 +142,21 @@ class IntegerLayer(State):
                 f"{self.name} has had its weights changed to {self.dtype}, which is not rounded. "
                 "Prepare the model again."
             )
+        # Before the float copies, or the heap could not give those back.
+        codes = torch.empty(self.layout.to_rows(call.weight).shape, dtype=torch.int8, device="cpu")
         rows, bias, qparams, fit, factor, input_scale = call.fold()
-        if not (rows.isfinite().all() and (bias is None or bias.isfinite().all())):
+        ends = torch.stack((rows.amin(), rows.amax()))  # a test of each value would copy them all
+        if not (ends.isfinite().all() and (bias is None or bias.isfinite().all())):
             raise ModelError(
                 f"{self.name} has weights that are not finite. Load a sound checkpoint."
             )
-        steps, zero_point = quantizer.steps(rows, qparams, fit, factor), None
+        is_copy = factor is not None or call.input_factors() is not None
+        steps, zero_point = quantizer.steps(rows, qparams, fit, factor, is_copy), None
         if not self.format.codes.symmetric:
             zero_point = qparams.zero_point(self.format.codes).to(torch.int8)
             steps += affine.spread(zero_point, rows, self.format.codes.block)
         bias = rounded_bias(bias, qparams.scale, input_scale, self.format.bias_bits)
-        self.register_buffer("codes", steps.to(torch.int8).contiguous())
+        self.register_buffer("codes", codes.to(steps.device).copy_(steps))
         self.register_buffer("scale", qparams.scale.clone())
         self.register_buffer("zero_point", zero_point)
         self.register_buffer("bias", None if bias is None else bias.detach().float().clone())

@@ -14,6 +14,7 @@ from fxquant.layers.affine import QParams, StraightThrough, per_row
 from fxquant.layers.state import LEAST_WEIGHT, Flag, State
 from fxquant.spec.formats import WeightFormat
 from fxquant.spec.layout import Layout
+from fxquant.util.memory import untouched_zeros
 from fxquant.util.torch_private import buffer_table, parameter_table, unsaved_buffers
 
 # With so few codes, a range out to the largest weight wastes most of them. In multiples of the RMS:
@@ -57,7 +58,7 @@ class WeightQuantizer(State):
         self.register_parameter(
             "log_clip", nn.Parameter(state.zeros(clips)) if is_learned else None
         )
-        self.register_buffer("offsets", torch.zeros(math.prod(shape) + 1, dtype=torch.float16))
+        self.register_buffer("offsets", untouched_zeros(math.prod(shape) + 1, torch.float16))
 
     def extra_repr(self) -> str:
         return f"{self.name}, bits={self.format.bits}"
@@ -143,8 +144,9 @@ class WeightQuantizer(State):
         return Fit(log_clip, parts[CORRECTION], is_refined)
 
     def reset(self) -> None:
-        for tensor in (self.fitted, self.offsets, *self.parameters()):
+        for tensor in (self.fitted, *self.parameters()):
             tensor.detach().zero_()
+        self.clear_offsets()
         self.set_smoothing(None)
 
     def set_log_clip(self, values: Tensor) -> None:
@@ -177,8 +179,10 @@ class WeightQuantizer(State):
         else:
             clips = other.log_clip.detach()
         self._set_flat_clips(clips)
+        self.clear_offsets()
         self.fitted[REFINED:HEAD] = other.fitted[REFINED:HEAD]
-        self.offsets.copy_(other.offsets)
+        if other.offsets.count_nonzero():
+            self.offsets.copy_(other.offsets)
 
     def scale_rows(self, factor: Tensor) -> None:
         """Follow a weight whose rows have been multiplied, as by merging a BatchNorm into it."""
@@ -187,7 +191,8 @@ class WeightQuantizer(State):
 
     def clear_offsets(self) -> None:
         self.fitted[REFINED:HEAD] = 0
-        self.offsets.zero_()
+        if not self.offsets.is_cpu or self.offsets.count_nonzero():  # see untouched_zeros
+            self.offsets.zero_()
 
     def _set(self, weight: int, destination: Tensor, values: Tensor) -> None:
         destination.zero_()[: len(values)] = values
@@ -211,12 +216,19 @@ class WeightQuantizer(State):
             gain = per_row(gain, low)
         return affine.choose_qparams(low, high, codes, gain)
 
-    def steps(self, rows: Tensor, qparams: QParams, fit: Fit, factor: Tensor | None) -> Tensor:
+    def steps(
+        self,
+        rows: Tensor,
+        qparams: QParams,
+        fit: Fit,
+        factor: Tensor | None,
+        in_place: bool = False,
+    ) -> Tensor:
         """The multiple of the scale that each weight becomes. ``factor`` has been folded in."""
         codes = self.format.codes
         if qparams.scale.requires_grad:
             qparams = qparams._replace(scale=qparams.scale.detach())
-        steps = affine.nearest_steps(rows.detach(), qparams, codes)
+        steps = affine.nearest_steps(rows.detach(), qparams, codes, in_place)
         is_refined = fit.is_refined is not False and self.fits(rows)
         if is_refined:
             offsets, weight = self.offsets[:-1].view(rows.shape), self.offsets[-1]

@@ -26,6 +26,7 @@ from fxquant.trace import primitives
 from fxquant.trace.exclusions import TraceExclusions
 from fxquant.util import randomness
 from fxquant.util.copying import structural_copy
+from fxquant.util.memory import free_copies_of
 from fxquant.util.modes import set_mode
 from fxquant.util.values import Arguments
 
@@ -38,6 +39,7 @@ def run_example(
     names: NameBook,
 ) -> ExampleRun:
     """Also fills ``context.example_outputs``."""
+    free_copies_of(model)
     sandbox = structural_copy(model, clone=True)
     set_mode(sandbox, False)
     compiler = assembly.attach(sandbox, _MeasuringCompiler, context, exclusions, names)

@@ -39,6 +39,7 @@ from fxquant.trace.exclusions import TraceExclusions
 from fxquant.util import interrupts
 from fxquant.util.authors import source_of, user_frames
 from fxquant.util.copying import structural_copy
+from fxquant.util.memory import free_copies_of
 from fxquant.util.torch_private import (
     buffer_table,
     child_table,
@@ -128,6 +129,8 @@ def auto_prepare(
                 PatternWarning,
                 stacklevel=2,
             )
+    if example_inputs is not None:
+        free_copies_of(model)
     compiler.call_site = next(map(source_of, user_frames()), None)
     if inplace:  # only now that all has gone well on a copy
         if earlier is not None:

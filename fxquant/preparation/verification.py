@@ -7,16 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from fxquant.errors import ModelError, first_line
+from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.prepared.parts import own_parts
 from fxquant.prepared.store import STORE
 from fxquant.util import interrupts, randomness, warning_filters
 from fxquant.util.copying import structural_copy
+from fxquant.util.memory import HUGE, LARGE, free_copies_of
 from fxquant.util.modes import set_mode
 from fxquant.util.values import Arguments, tensors_in
 
 _TOLERANCES = {"outputs": 1e-3, "buffers": 1e-3, "gradients": 3e-2}
 # A model that tosses a coin passes for a wrong graph once in 4 ** (_REPEATS + 1) times at most.
 _REPEATS = 8
+_SUMS = 4099  # a prime, so that no sum runs along an axis, where gradients often cancel
 
 
 @dataclass
@@ -74,8 +77,11 @@ class Verifier:
         )
 
     def _observe(self, model: nn.Module, training: bool) -> _Behaviour:
-        sandbox = structural_copy(model, clone=True)
+        free_copies_of(model)
+        offsets = (each.offsets for each in model.modules() if isinstance(each, WeightQuantizer))
+        sandbox = structural_copy(model, clone=True, kept=offsets)  # float ops never see them
         set_mode(sandbox, training)
+        sketches = _sketched_gradients(sandbox) if training else {}
         parts = own_parts(sandbox)
         in_float = parts.store.switches.held_at(False, False) if parts else contextlib.nullcontext()
         with (
@@ -91,8 +97,32 @@ class Verifier:
             if losses := [t.float().sin().mean() for t in outputs if training and t.requires_grad]:
                 torch.stack(losses).sum().backward()
         buffers = [b for name, b in sandbox.named_buffers() if not name.startswith(f"{STORE}.")]
-        gradients = [p.grad for n, p in sandbox.named_parameters() if p.grad is not None]
+        found = (sketches.get(id(each), each.grad) for each in sandbox.parameters())
+        gradients = [each for each in found if each is not None]
         return _Behaviour([t.detach() for t in outputs], buffers, gradients)
+
+
+def _sketched_gradients(model: nn.Module) -> dict[int, Tensor]:
+    """Backward then leaves a few sums in place of each large gradient, by its parameter's id.
+
+    A huge parameter gets none: if it is tied, two of its size would be there at once.
+    """
+
+    def sketch(parameter: Tensor) -> None:
+        assert parameter.grad is not None
+        values, parameter.grad = parameter.grad.to_dense().flatten(), None
+        whole = len(values) // _SUMS * _SUMS
+        sums = values[:whole].view(-1, _SUMS).sum(0)
+        sums[: len(values) - whole] += values[whole:]
+        sketches[id(parameter)] = sketches.get(id(parameter), 0) + sums
+
+    sketches: dict[int, Tensor] = {}
+    for each in model.parameters():
+        if each.numel() > HUGE:
+            each.requires_grad_(False)
+        elif each.numel() > LARGE and each.requires_grad and type(each) is nn.Parameter:
+            each.register_post_accumulate_grad_hook(sketch)
+    return sketches
 
 
 def _difference(wanted: _Behaviour, got: _Behaviour) -> str | None:

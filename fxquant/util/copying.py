@@ -45,15 +45,21 @@ class Attachment(Owned):
 
 
 def structural_copy(
-    value: T, *, clone: bool = False, bare: bool = False, kept: Iterable[object] = ()
+    value: T,
+    *,
+    clone: bool = False,
+    bare: bool = False,
+    kept: Iterable[object] = (),
+    stand_ins: Iterable[tuple[Tensor, Tensor]] = (),
 ) -> T:
     """Copy modules, and the containers and helpers around them.
 
-    ``clone`` copies the state inside them too, apart from ``kept``. ``bare`` leaves our
-    attachments out.
+    ``clone`` copies the state inside them too, apart from ``kept`` and from the tensors that
+    ``stand_ins`` pairs with another. ``bare`` leaves our attachments out.
     """
     copier = _Copier(clone, bare)
     copier.copies.update({id(each): each for each in kept})
+    copier.copies.update({id(original): other for original, other in stand_ins})
     new = copier.copy(value)
     for handle in copier.handles:  # now that it is known which tables of hooks were copied
         handle.hooks_dict_ref = copier.followed(handle.hooks_dict_ref)
@@ -217,7 +223,11 @@ class _Copier:
 
 
 def _clone(tensor: Tensor) -> Tensor:
-    data = tensor.detach().clone()
+    return stand_in(tensor, tensor.detach().clone())
+
+
+def stand_in(tensor: Tensor, data: Tensor) -> Tensor:
+    """``data``, with the class and the attributes of ``tensor``."""
     if isinstance(tensor, nn.Parameter):
         data = nn.Parameter(data, tensor.requires_grad)
     vars(data).update(vars(tensor))

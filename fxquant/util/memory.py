@@ -1,15 +1,42 @@
-"""Measures how much memory the tensors that a computation has made still take."""
+"""Measures the memory that tensors take, and keeps it down for large models."""
 
 import contextlib
+import ctypes
+import gc
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch import UntypedStorage
+import numpy
+import torch
+from torch import Tensor, UntypedStorage, nn
 
 from fxquant.util.interrupts import undone_by
 from fxquant.util.torch_private import DispatchMode, has_storage
 from fxquant.util.values import tensors_in
+
+LARGE, HUGE = 1 << 16, 1 << 24  # counts of values
+
+
+def untouched_zeros(count: int, dtype: torch.dtype) -> Tensor:
+    """The system gives them no memory until they are written to."""
+    if count < LARGE or torch.get_default_device().type != "cpu":
+        return torch.zeros(count, dtype=dtype)
+    return torch.from_numpy(numpy.zeros(count * dtype.itemsize, numpy.uint8)).view(dtype)
+
+
+def free_copies_of(model: nn.Module) -> None:
+    """A prepared copy refers to itself, so its tensors would stay until Python next collects."""
+    if sum(parameter.numel() for parameter in model.parameters()) > HUGE:
+        gc.collect()
+        trim_heap()
+
+
+def trim_heap() -> None:
+    """Glibc keeps what is freed, and places the next large tensor beside the holes."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 @contextlib.contextmanager
