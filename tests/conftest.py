@@ -9,7 +9,6 @@ os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 # Offline, Ultralytics sends no analytics and fetches nothing. Its settings stay out of the home.
 os.environ.update(YOLO_OFFLINE="1", YOLO_AUTOINSTALL="0", YOLO_CONFIG_DIR=tempfile.mkdtemp())
 torch.set_num_threads(1)
-os.environ.setdefault("FXQUANT_TRITON", "1")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # it counts only before Triton is imported
 

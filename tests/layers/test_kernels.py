@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fxquant
 from fxquant.layers.affine import MARGIN
 from fxquant.layers.fake_quantize import clamped
-from fxquant.layers.kernels import activations, launch
+from fxquant.layers.kernels import activations, launch, sizes
 from fxquant.layers.ops import GATES, Gated
 from fxquant.layers.quantizer import Quantizer, smoothed
 from fxquant.layers.switches import Switch, Switches
@@ -402,3 +402,17 @@ def test_each_kernel_compiles_for_a_gpu():
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     output = subprocess.check_output([sys.executable, "-c", COMPILE], env=environment, text=True)
     assert len(output.splitlines()) == 5
+
+
+def test_a_device_passes_its_trial_under_any_mode_of_the_caller():
+    names = "quantize_activation", "activation_gradient", "apply_rounded_gate", "weight_gradients"
+    with in_kernels(*names), torch.inference_mode(), torch.autocast(DEVICE):
+        assert launch.fault_on(DEVICE) is None
+
+
+def test_a_wrong_or_broken_kernel_fails_its_trial(monkeypatch):
+    with in_kernels():
+        monkeypatch.setattr(sizes, "step_limits", lambda codes: (0.0, 254.0))
+        assert launch.fault_on(DEVICE) == "give wrong activations here"
+        monkeypatch.setattr(launch.Kernel, "launch", lambda *_: 1 / 0)
+        assert launch.fault_on(DEVICE).startswith("cannot run here (")

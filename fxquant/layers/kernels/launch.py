@@ -4,7 +4,9 @@ import functools
 import importlib
 import importlib.util
 import os
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ Numbers = tuple[float, ...]
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OLDEST_GPU = (8, 0)  # that Triton supports
 _library = torch.library.Library("fxquant", "FRAGMENT")
+_this_thread = threading.local()
 interprets_on_cpu = False  # for tests, under TRITON_INTERPRET=1
 
 
@@ -37,6 +40,10 @@ def is_plain(x: Tensor) -> bool:
     return type(x) in (Tensor, nn.Parameter) and torch_private.has_storage(x) and not x.is_nested
 
 
+def is_vector(x: Tensor, length: int) -> bool:
+    return is_plain(x) and x.shape == (length,) and x.is_contiguous()
+
+
 def takes_gradient(grad: Tensor) -> bool:
     """Not if the backward pass is itself being differentiated, batched or compiled."""
     return not (torch.is_grad_enabled() or torch.compiler.is_compiling()) and is_plain(grad)
@@ -54,26 +61,43 @@ def laid_out(x: Tensor, strides: tuple[int, ...]) -> Tensor:
 
 @functools.cache
 def _is_wanted() -> bool:
-    return os.environ.get("FXQUANT_TRITON") == "1" and bool(importlib.util.find_spec("triton"))
+    return os.environ.get("FXQUANT_TRITON") != "0" and bool(importlib.util.find_spec("triton"))
+
+
+def _runs_on(device: int) -> bool:
+    return hasattr(_this_thread, "is_on_trial") or _passes_trial(device)
 
 
 @functools.cache
-def _runs_on(device: int) -> bool:
+def _passes_trial(device: int) -> bool:
     if not _is_wanted() or torch.version.hip:
         return False
     if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
         return False
-    try:
-        _PROBE.launch(1, (), (torch.empty(1, dtype=torch.float32, device=device),), (0,))
-    except Exception as error:  # noqa: BLE001 - whatever Triton lacks, such as a C compiler
+    if fault := fault_on(f"cuda:{device}"):
         warn(
             FallbackWarning(
-                f"Triton cannot run here ({first_line(error)}), so quantizing takes torch's slower "
-                "ops. Mend that, or unset FXQUANT_TRITON to use them without this warning."
+                f"The Triton kernels {fault}, so quantizing takes torch's slower ops. Mend or "
+                "report that, or set FXQUANT_TRITON=0 to use them without this warning."
             )
         )
-        return False
-    return True
+    return fault is None
+
+
+def fault_on(device: str) -> str | None:
+    """Tries the kernels in a new thread, which has none of the caller's modes, such as autocast."""
+
+    def attempt() -> str | None:
+        _this_thread.is_on_trial = True
+        trial = importlib.import_module("fxquant.layers.kernel_trial")  # which uses this module
+        try:
+            wrong = trial.disagreement(device)
+        except Exception as error:  # noqa: BLE001 - whatever Triton lacks, such as a C compiler
+            return f"cannot run here ({first_line(error)})"
+        return wrong and f"give wrong {wrong} here"
+
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(attempt).result()
 
 
 class Kernel:
@@ -142,6 +166,3 @@ class Kernel:
 
         dtypes = [None if tensor is None else tensor.dtype for tensor in tensors]
         return compiling.launcher(compiling.compiled(self.function, dtypes, is_aligned, self.warps))
-
-
-_PROBE = Kernel("arithmetic", "probe")

@@ -88,9 +88,9 @@ def _indexing(trained: Trained, job: Job) -> tuple[Any, ...] | None:
     else:
         return None
     for each in (*trained[1:4], job.mean, job.variance, job.moving_mean):
-        if each is not None and not _is_vector(each, rows):
+        if each is not None and not launch.is_vector(each, rows):
             return None
-    if not (trained.log_clip is None or _is_vector(trained.log_clip, quantizer.rows)):
+    if not (trained.log_clip is None or launch.is_vector(trained.log_clip, quantizer.rows)):
         return None
     if rows > quantizer.rows or weight.get_device() != job.switches.get_device():
         return None
@@ -105,10 +105,6 @@ def _indexing(trained: Trained, job: Job) -> tuple[Any, ...] | None:
     factors = 0 if smoothing is None else smoothing.numel() - 1
     places = factors, columns // inputs if channels == 1 else 1, inputs, rows // layout.groups
     return rows, columns, *strides, channels, refined_at, *places, *sizes.step_limits(codes)
-
-
-def _is_vector(x: Tensor, length: int) -> bool:
-    return launch.is_plain(x) and x.shape == (length,) and x.is_contiguous()
 
 
 def _run(trained: Trained, job: Job, indexing: tuple[Any, ...], saved: Tensor | None) -> Operands:

@@ -12,11 +12,6 @@ _WHOLE_FROM = tl.constexpr(2.0**23)  # in float32
 
 
 @triton.jit
-def probe(y: tl.tensor, value: tl.int32) -> None:
-    tl.store(y, value)
-
-
-@triton.jit
 def read(pointer: tl.tensor) -> tl.tensor:
     return tl.load(pointer).to(tl.float32)
 
