@@ -132,7 +132,8 @@ class Kernel(Stored):
         self, x: Tensor, summand: Tensor | None = None, bias: Tensor | None = None, **options: Any
     ) -> Tensor:
         plan = self.plan  # read once: another thread may bring another shape
-        if plan is None or plan.key != (x.shape, options):
+        # A linear layer's packed weight serves any shape.
+        if plan is None or (plan.rank is not None and plan.key != (x.shape, options)):
             plan = self.plan = self._plan_for(x, options)
         _, rank, margins, adds_channel, weight, own_bias, rest, shape, unfused = plan
         if summand is not None and summand.shape != shape:  # the kernel cannot broadcast
