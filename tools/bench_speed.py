@@ -24,11 +24,20 @@ from torch import Tensor, nn
 import fxquant
 from fxquant.report.timing.clock import race
 from fxquant.report.timing.inference import in_float
+from fxquant.util.values import tensors_in
+
+
+def yolo() -> nn.Module:
+    from ultralytics.nn.tasks import DetectionModel
+
+    return DetectionModel("yolo11n.yaml", verbose=False)
+
 
 TRAINED = {
-    "ResNet-18": (torchvision.models.resnet18, 8),
-    "MobileNetV3-Small": (torchvision.models.mobilenet_v3_small, 8),
-    "ViT-Tiny": (partial(timm.create_model, "vit_tiny_patch16_224"), 4),
+    "ResNet-18": (torchvision.models.resnet18, (8, 3, 224, 224)),
+    "MobileNetV3-Small": (torchvision.models.mobilenet_v3_small, (8, 3, 224, 224)),
+    "ViT-Tiny": (partial(timm.create_model, "vit_tiny_patch16_224"), (4, 3, 224, 224)),
+    "YOLO11n": (yolo, (4, 3, 320, 320)),
 }
 DEPLOYED = {
     "MobileNetV3-Small": (torchvision.models.mobilenet_v3_small, (224, 224)),
@@ -39,9 +48,12 @@ DEPLOYED = {
 }
 
 
+skipped: set[str] = set()  # models and contenders
+
+
 def step(model: nn.Module, x: Tensor) -> None:
     model.zero_grad()
-    model(x).mean().backward()
+    sum(y.mean() for y in tensors_in(model(x)) if y.requires_grad).backward()
 
 
 def kept_bytes(model: nn.Module, x: Tensor) -> int:
@@ -63,18 +75,27 @@ def working(builders: dict[str, Callable[[], object]], trial: Callable[[object],
         return built
 
     built = {
-        name: peers.attempt(name, partial(build, builder)) for name, builder in builders.items()
+        name: peers.attempt(name, partial(build, builder))
+        for name, builder in builders.items()
+        if name not in skipped
     }
     return {name: each for name, each in built.items() if each is not None}
 
 
+def calibrated(model: nn.Module, x: Tensor) -> nn.Module:
+    """It then has smoothing factors and bias corrections."""
+    fxquant.calibrate(prepared := fxquant.auto_prepare(model, copy=True), [x], check_accuracy=False)
+    return prepared
+
+
 def qat() -> None:
     """A QAT step over the float step, and in brackets the memory kept for backward."""
-    for name, (build, batch) in TRAINED.items():
-        model, x = build(), torch.randn(batch, 3, 224, 224)
+    for name, (build, shape) in TRAINED.items():
+        model, x = build(), torch.randn(shape)
         builders = {
             "float": lambda model=model: model,
             "fxquant": partial(fxquant.auto_prepare, model, copy=True),
+            "calibrated": partial(calibrated, model, x),
             "torch.ao": partial(peers.torch_ao_qat, model, x),
             "PT2E": partial(peers.torchao_qat, model, x),
             "Brevitas": partial(peers.brevitas_layers, model),
@@ -90,15 +111,15 @@ def qat() -> None:
 
 
 def compiled() -> None:
-    """The compiled QAT step over the eager and the compiled float step."""
-    for name, (build, batch) in TRAINED.items():
-        model, x = build(), torch.randn(batch, 3, 224, 224)
+    """The compiled QAT step over the eager QAT step and the eager float step."""
+    for name, (build, shape) in TRAINED.items():
+        model, x = build(), torch.randn(shape)
         ours = torch.compile(fxquant.auto_prepare(model, copy=True), fullgraph=True)
-        models = {"eager": model, "compiled": torch.compile(copy.deepcopy(model)), "ours": ours}
+        models = {"eager": fxquant.auto_prepare(model, copy=True), "float": model, "ours": ours}
         times = race({key: partial(step, each, x) for key, each in models.items()}, 0, 7)
         print(
-            f"{name}: {times['ours'] / times['eager']:.2f} of eager, "
-            f"{times['ours'] / times['compiled']:.2f} of compiled",
+            f"{name}: {times['ours'] / times['eager']:.2f} of eager QAT, "
+            f"{times['ours'] / times['float']:.2f} of float",
             flush=True,
         )
 
@@ -217,10 +238,12 @@ def main() -> None:
     )
     parser.add_argument("benchmarks", nargs="+", choices=benchmarks)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--skip", nargs="+", default=[], choices=TRAINED, help="in qat and compile")
+    parser.add_argument("--skip", nargs="+", default=[], help="names of models or contenders")
     options = parser.parse_args()
-    for name in options.skip:
-        del TRAINED[name]
+    skipped.update(options.skip)
+    for models in (TRAINED, DEPLOYED):
+        for name in skipped & models.keys():
+            del models[name]
     warnings.simplefilter("ignore")
     torch.set_num_threads(options.threads)
     for name in options.benchmarks:

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_LIBRARY = torch.library.Library("aten", "IMPL")
+
 
 def attempt(name: str, build: Callable[[], Any]) -> Any:
     """A peer that cannot handle a model is a result, too."""
@@ -167,11 +169,17 @@ def torchao_static(model: nn.Module, batches: Sequence[Tensor]) -> nn.Module:
     return convert_pt2e(prepared)
 
 
+def _exact_product(a: Tensor, b: Tensor) -> Tensor:
+    return (a.double() @ b.double()).int()
+
+
 def torchao_dynamic(model: nn.Module) -> nn.Module:
     """Linear layers in int8, with a scale for each token."""
     from torchao import quantization
 
     model = copy.deepcopy(model).eval()
+    if not torch.cpu._is_vnni_supported():  # then torch's integer product is a plain loop
+        _LIBRARY.impl("_int_mm", _exact_product, "CPU", allow_override=True)
     quantization.quantize_(model, quantization.Int8DynamicActivationInt8WeightConfig())
     return model
 
