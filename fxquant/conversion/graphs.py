@@ -20,7 +20,7 @@ from fxquant.prepared.interception import PythonCall
 from fxquant.prepared.layer_calls import OPERAND_KEYWORDS, layer_call_at
 from fxquant.prepared.program import Program
 from fxquant.prepared.region import Region, Variant
-from fxquant.prepared.store import INTEGER, STORE, Store
+from fxquant.prepared.store import INTEGER, QUANTIZE, STORE, Store
 from fxquant.spec.rules import Rules
 from fxquant.trace import primitives
 from fxquant.util.memory import HUGE, trim_heap
@@ -75,6 +75,9 @@ class GraphConverter:
                 values[node] = graph.node_copy(node, inputs.__getitem__)
                 if node.op == "call_module":
                     values[node].target = usable_target(str(node.target), self.store)
+                    if str(node.target).startswith(f"{STORE}.{QUANTIZE}_"):
+                        kwargs = values[node].kwargs
+                        values[node].kwargs = {k: v for k, v in kwargs.items() if k != "is_spent"}
             set_call_facts(values[node], replace(call_facts(node), quantized_inputs=()))
         for node in reversed(list(graph.nodes)):
             if node in operands and not node.users:

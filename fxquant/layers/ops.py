@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning
-from fxquant.layers.kernels import activations
+from fxquant.layers.kernels import activations, on_cpu, threads
 from fxquant.layers.quantizer import Quantizer, smoothed
 from fxquant.layers.state import Flag, select
 from fxquant.stored import Stored
 
 GATES: dict[str, Callable[[Tensor], Tensor]] = {"hardswish": F.hardsigmoid, "silu": torch.sigmoid}
+_GATE_STEP = 1 / 255
 
 
 class _Binary(Stored, nn.Module):
@@ -98,7 +99,9 @@ class Gated(Stored, nn.Module):
             return _FusedGate.apply(x, self.kind, gate.switches.own("values"))
         if (quantizing := gate.switches.read()[0]) is False or not x.is_floating_point():
             return getattr(F, self.kind)(x)
-        return _RoundedGate.apply(x, self.kind, quantizing)
+        # Its sigmoid may differ from torch's in the last bit, and eval mode must be exact.
+        is_fast = quantizing is True and gate.training and threads.takes(x)
+        return (_CpuGate if is_fast else _RoundedGate).apply(x, self.kind, quantizing)
 
 
 class _RoundedGate(torch.autograd.Function):
@@ -106,8 +109,7 @@ class _RoundedGate(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, kind: str, quantizing: Flag) -> Tensor:
         ctx.save_for_backward(x)
         ctx.kind = kind
-        step = 1 / 255
-        gate = GATES[kind](x.float())
+        gate, step = GATES[kind](x.float()), _GATE_STEP
         if quantizing is True:
             return gate.div_(step).round_().mul_(step).mul_(x).to(x.dtype)
         return select(quantizing, (gate / step).round_().mul_(step), gate).mul_(x).to(x.dtype)
@@ -123,3 +125,11 @@ class _FusedGate(_RoundedGate):
         ctx.save_for_backward(x)
         ctx.kind = kind
         return activations.gated(x, kind, switches)
+
+
+class _CpuGate(_RoundedGate):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: str, quantizing: Flag) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.kind = kind
+        return on_cpu.gated(x, kind, _GATE_STEP)

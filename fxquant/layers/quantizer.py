@@ -12,7 +12,7 @@ from fxquant.errors import FallbackWarning
 from fxquant.layers import affine, fake_quantize, state
 from fxquant.layers.affine import QParams
 from fxquant.layers.fake_quantize import Clamp, clamped, covers
-from fxquant.layers.kernels import activations
+from fxquant.layers.kernels import activations, on_cpu, sizes, threads
 from fxquant.layers.ranges import GROWTH, MOMENTUM, NARROWEST, reach_per_norm
 from fxquant.layers.state import LEAST_WEIGHT, Flag, State, is_on_host
 from fxquant.layers.switches import Switches
@@ -123,11 +123,13 @@ class Quantizer(State):
         escapes: bool = False,
         channel_axis: int | None = None,
         kept_by: str | None = None,
+        is_spent: bool = False,
     ) -> Any:
         """Round ``x``, after the activation ``clamp``. ``escapes`` if the result may be written to.
 
         ``channel_axis`` is given if the layers after this one make up for smoothing.
         ``kept_by`` names a layer whose rule says that its result, ``x``, has this scale already.
+        ``is_spent`` if no other op reads ``x``, which may then be overwritten.
         """
         if not (isinstance(x, Tensor) and x.numel()):
             return clamped(x, clamp)
@@ -146,6 +148,10 @@ class Quantizer(State):
             observing = False
         if quantizing is False and observing is False:
             return clamped(x, clamp)
+        if quantizing is True and threads.takes(x):
+            y = self._in_cpu_kernels(x, clamp, channel_axis, observing is True, is_spent)
+            if y is not None:
+                return y
         smooth = x if channel_axis is None else smoothed(x, self.smoothing_factors(), channel_axis)
         if not self.is_rounding:
             return clamped(smooth, clamp)
@@ -191,6 +197,29 @@ class Quantizer(State):
             return None
         return activations.fake_quantize(x, log_gain, site)
 
+    def _in_cpu_kernels(
+        self, x: Tensor, clamp: Clamp | None, axis: int | None, observing: bool, is_spent: bool
+    ) -> Tensor | None:
+        """None if no kernel fits, or there is no range to round to."""
+        if not (self.is_rounding and self.format.codes.rounding == "half_even"):
+            return None
+        if self.switches.on_tensor is not None or not sizes.has_kernel_for(clamp):
+            return None
+        x, factors = on_cpu.dense(x), None if axis is None else self.smoothing_factors()
+        if (runs := on_cpu.Runs.of(x, factors, axis)) is None:
+            return None
+        if observing and not torch_private.is_in_backward():
+            needed = None
+            if self.format.learned:
+                needed = self._needed_reach(smoothed(x.detach(), factors, axis or 0), clamp).item()
+            self._move_range(*on_cpu.extremes(x, runs), clamp, needed)
+        if (qparams := self.qparams()) is None:
+            return None
+        scale = None
+        if self.format.learned:
+            scale = self._qparams_in_tensors(self._unweighted_range()).scale
+        return on_cpu.fake_quantize(x, scale, on_cpu.Rounding(runs, qparams, clamp, is_spent))
+
     def _round_on_host(self, x: Tensor, clamp: Clamp | None, escapes: bool) -> Tensor:
         qparams, codes = self.qparams(), self.format.codes
         if qparams is None:
@@ -231,30 +260,13 @@ class Quantizer(State):
         """Move the range. Where that is done in tensors, returns it unweighted."""
         if not torch.compiler.is_compiling() and torch_private.is_in_backward():
             return None  # a checkpointed forward, run again for backward
-        floor = -math.inf if clamp is None or clamp[0] is None else clamp[0]
-        ceiling = math.inf if clamp is None or clamp[1] is None else clamp[1]
-        needed = None
-        if self.format.learned:
-            norm = torch.linalg.vector_norm(clamped(x.detach(), clamp).float())
-            needed = reach_per_norm(self.format.codes.dtype.bits, x.numel()) * norm
+        needed = self._needed_reach(x, clamp) if self.format.learned else None
         smallest, largest = affine.extremes(x)
-        # On both paths, one overflow must not poison the range.
         if observing is True and is_on_host(x):
-            low, high = smallest.item(), largest.item()
-            if math.isfinite(low) and math.isfinite(high):
-                low, high = min(max(low, floor), 0.0), min(max(high, NARROWEST), ceiling)
-                old_low, old_high, weight = (stored := self.own("range")).tolist()
-                if old_high - old_low > 2 * NARROWEST * weight > 0:
-                    old_low, old_high = old_low / weight, old_high / weight
-                    if needed is None:
-                        low = old_low + MOMENTUM * (low - old_low)
-                        high = old_high + MOMENTUM * (high - old_high)
-                    else:
-                        reach = max(-old_low, old_high)
-                        reach = GROWTH * reach if reach < needed.item() else 0.0
-                        low, high = min(old_low, max(low, -reach)), max(old_high, min(high, reach))
-                stored.numpy()[:] = low, high, 1
+            as_number = None if needed is None else needed.item()
+            self._move_range(smallest.item(), largest.item(), clamp, as_number)
             return None
+        floor, ceiling = _limits(clamp)
         smallest, largest, old = smallest.float(), largest.float(), self._unweighted_range()
         one = torch.rsub(largest - smallest, 1, alpha=0)  # NaN unless both are finite
         ends = smallest.clamp(floor, 0.0), largest.clamp(min(NARROWEST, ceiling), ceiling)
@@ -271,6 +283,30 @@ class Quantizer(State):
         self.range.copy_(new)
         return new
 
+    def _needed_reach(self, x: Tensor, clamp: Clamp | None) -> Tensor:
+        norm = torch.linalg.vector_norm(clamped(x.detach(), clamp).float())
+        return reach_per_norm(self.format.codes.dtype.bits, x.numel()) * norm
+
+    def _move_range(
+        self, low: float, high: float, clamp: Clamp | None, needed: float | None
+    ) -> None:
+        """As ``_observe``, in Python numbers. One overflow must not poison the range."""
+        if not (math.isfinite(low) and math.isfinite(high)):
+            return
+        floor, ceiling = _limits(clamp)
+        low, high = min(max(low, floor), 0.0), min(max(high, NARROWEST), ceiling)
+        old_low, old_high, weight = (stored := self.own("range")).tolist()
+        if old_high - old_low > 2 * NARROWEST * weight > 0:
+            old_low, old_high = old_low / weight, old_high / weight
+            if needed is None:
+                low = old_low + MOMENTUM * (low - old_low)
+                high = old_high + MOMENTUM * (high - old_high)
+            else:
+                reach = max(-old_low, old_high)
+                reach = GROWTH * reach if reach < needed else 0.0
+                low, high = min(old_low, max(low, -reach)), max(old_high, min(high, reach))
+        stored.numpy()[:] = low, high, 1
+
     def _warn_uncalibrated(self) -> None:
         if not self.training:
             warnings.warn(
@@ -280,6 +316,11 @@ class Quantizer(State):
                 FallbackWarning,
                 stacklevel=1,
             )
+
+
+def _limits(clamp: Clamp | None) -> tuple[float, float]:
+    floor, ceiling = clamp or (None, None)
+    return -math.inf if floor is None else floor, math.inf if ceiling is None else ceiling
 
 
 def smoothed(x: Tensor, factors: Tensor | None, axis: int) -> Tensor:

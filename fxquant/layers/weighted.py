@@ -13,13 +13,13 @@ from fxquant.layers import affine
 from fxquant.layers import norm as batch_norm
 from fxquant.layers.affine import QParams, per_row
 from fxquant.layers.bias import LARGEST_CODE, rounded_bias
-from fxquant.layers.kernels import launch, weights
+from fxquant.layers.kernels import launch, on_cpu, sizes, threads, weights
 from fxquant.layers.kernels.weights import Operands, Trained
 from fxquant.layers.norm import FunctionalNorm, Norm
 from fxquant.layers.quantizer import Quantizer, smoothed
 from fxquant.layers.state import Flag, select
 from fxquant.layers.switches import Switches
-from fxquant.layers.weight_quantizer import Fit, WeightQuantizer
+from fxquant.layers.weight_quantizer import REACH, Fit, WeightQuantizer
 from fxquant.spec.layout import Layout
 from fxquant.stored import Stored
 from fxquant.util.torch_private import parameter_table
@@ -120,15 +120,19 @@ class LayerCall:
             return factor
         return (1 if factor is None else factor) / divisors
 
-    def fold(self) -> Folded:
-        rows, factor, fit, quantizer = self.rows(), self.factor(), self.fit(), self.layer.quantizer
-        bias, codes = self.corrected_bias(rows, fit), quantizer.format.codes
+    def folded_operands(self, fit: Fit) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The rows, the bias, and the factor that is in them."""
+        rows, factor = self.rows(), self.factor()
+        bias = self.corrected_bias(rows, fit)
         if self.norm is not None:
             bias = batch_norm.folded_bias(bias, self.norm)
         if bias is not None and (divisors := self.output_factors()) is not None:
             bias = bias / divisors
-        if factor is not None:
-            rows = rows * per_row(factor, rows)
+        return rows if factor is None else rows * per_row(factor, rows), bias, factor
+
+    def fold(self) -> Folded:
+        fit, quantizer = self.fit(), self.layer.quantizer
+        (rows, bias, factor), codes = self.folded_operands(fit), quantizer.format.codes
         qparams, input_scale = quantizer.qparams(rows, self.layer.layout, fit), None
         if self.input_quantizer is not None and codes.block.spans_rows:
             input_scale = self.input_quantizer.scale()
@@ -304,12 +308,40 @@ class Layer(Stored, nn.Module):
     def _rounded_operands(self, call: LayerCall, folds: bool) -> tuple[Tensor, Tensor | None]:
         if not self.quantizer.is_rounding:
             return call.rows(), call.bias
+        if (operands := self._rounded_on_cpu(call, folds)) is not None:
+            return operands
         if not folds:
             rows = call.fake_rows(fit := call.fit())
             return rows, call.corrected_bias(rows, fit)
         rows, bias, qparams, fit, factor, input_scale = call.fold()
         bias = rounded_bias(bias, qparams.scale, input_scale, self.quantizer.format.bias_bits)
         return self.quantizer.fake_quantize(rows, qparams, fit, factor), bias
+
+    def _rounded_on_cpu(self, call: LayerCall, folds: bool) -> Operands | None:
+        """As ``_rounded_operands``, if the CPU's kernel fits."""
+        if not threads.takes(call.weight, 0 if call.input is None else call.input.numel()):
+            return None
+        own, before = self.quantizer.format, call.input_quantizer
+        codes = own.depthwise_codes if self.layout.is_depthwise(call.weight) else own.codes
+        if not (codes.commutes_with_fold and codes.block.spans_rows and sizes.has_kernel(codes)):
+            return None
+        if own.learned or not codes.symmetric or codes.dtype.bits in REACH or own.bias_bits != 32:
+            return None
+        if (fit := call.fit()).is_refined:
+            return None
+        if folds:
+            rows, bias, _ = call.folded_operands(fit)
+        else:
+            bias = call.corrected_bias(rows := call.rows(), fit)
+        if not (launch.is_plain(rows) and len(rows) <= self.quantizer.rows):
+            return None
+        if not (bias is None or launch.is_vector(bias, len(rows))):
+            return None
+        gains = None if fit.log_clip is None else fit.log_clip.exp()
+        input_scale = before.scale() if folds and before is not None else None
+        return on_cpu.RoundedOperands.apply(
+            rows, bias, gains, sizes.step_limits(codes), input_scale
+        )
 
     def _float_unless(
         self, quantizing: Flag, call: LayerCall, folds: bool, rows: Tensor, bias: Tensor | None

@@ -7,9 +7,11 @@ from torch import fx, nn
 
 from fxquant.ir import blocks
 from fxquant.ir.facts import CallFacts, facts, is_constant, is_metadata, op_of, set_call_facts
+from fxquant.ir.op import IDLE_IN_EVAL
 from fxquant.layers import ops
 from fxquant.layers.norm import FunctionalNorm
 from fxquant.layers.quantizer import Quantizer
+from fxquant.normalize.aliasing import is_fresh
 from fxquant.plan.data import Edge, Factors, Plan
 from fxquant.plan.fusing import clamp_limits
 from fxquant.prepared.interception import Interception, PythonCall
@@ -56,7 +58,7 @@ class _Rewriter:
         return f"{STORE}.{self.store.slots[QUANTIZE, quantizer]}"
 
     def run(self, graph: fx.Graph) -> fx.Graph:
-        idle = []
+        idle, origins = [], dict[fx.Node, fx.Node]()
         for node in graph.nodes:
             self.crossings.follow(node)
             self.restored.follow(node)
@@ -70,6 +72,8 @@ class _Rewriter:
             }
             new = self._replacement(node, inputs)
             self._note_rule(node)
+            if new not in inputs.values():
+                origins[new] = node
             is_op = not blocks.is_one_of(node, (*blocks.MARKERS, *blocks.PLUMBING))
             if is_op and node not in self.folded and node not in self.plan.absorbed:
                 quantized_inputs = tuple(
@@ -88,6 +92,7 @@ class _Rewriter:
         for new in reversed(idle):
             if not new.users and new.target is not primitives.require:
                 self.graph.erase_node(new)
+        _mark_spent(self.graph, origins, set(self.quantizers.values()))
         return self.graph
 
     def _facts(self, node: fx.Node, quantized_inputs: tuple[tuple[int, str], ...]) -> CallFacts:
@@ -216,6 +221,27 @@ class _Rewriter:
             return self._attribute(str(norm.target))
         options = fx.node.map_arg(op_of(norm).options, lambda v: self._attribute(str(v.target)))
         return self.graph.call_function(FunctionalNorm, (), dict(options))
+
+
+def _mark_spent(graph: fx.Graph, origins: dict[fx.Node, fx.Node], quantizers: set[str]) -> None:
+    """Tell each quantizer that is the only reader of a new tensor. ``origins`` are traced nodes."""
+
+    def is_only_reader(reader: fx.Node) -> bool:
+        value = reader.all_input_nodes[0]
+        others = (user for user in value.users if user is not reader)
+        if value not in origins or arms[value] != arms[reader]:
+            return False
+        if not all(user in origins and is_metadata(origins[user]) for user in others):
+            return False
+        op = op_of(origins[value])
+        if op.kind in IDLE_IN_EVAL and not (op.inplace or op.opaque):  # it may return its input
+            return is_only_reader(value)
+        return is_fresh(origins[value])
+
+    arms = dict(blocks.walk(graph))
+    for node in arms:
+        if node.op == "call_module" and node.target in quantizers and is_only_reader(node):
+            node.update_kwarg("is_spent", True)
 
 
 def _pure_kind(node: fx.Node) -> str | None:

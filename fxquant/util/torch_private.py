@@ -1,6 +1,7 @@
 """The one door to torch's private names. Each has a test, so a change in torch shows here first."""
 
 import contextlib
+import ctypes
 import functools
 import itertools
 import os
@@ -383,6 +384,38 @@ def has_dispatch_mode() -> bool:
 
 def is_jit_tracing() -> bool:
     return torch._C._is_tracing()
+
+
+def is_watching_ops() -> bool:
+    """Whether something would miss what is computed outside torch's ops, or cannot follow it."""
+    return (
+        has_dispatch_mode()
+        or is_jit_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def references_to(tensor: Tensor) -> int:
+    """From C++. Its Python object counts as one, however many names that has."""
+    return tensor._use_count()  # type: ignore[attr-defined]
+
+
+def base_of(tensor: Tensor) -> Tensor | None:
+    """What it is a view of."""
+    return tensor._base
+
+
+def tensors_sharing(tensor: Tensor) -> int:
+    """How many tensors lie on its memory, itself included."""
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+@functools.cache
+def native_library() -> ctypes.CDLL:
+    """Its symbols include those of the libraries that torch links to, such as OpenMP."""
+    return ctypes.CDLL(torch._C.__file__)
 
 
 def current_gpu() -> int:

@@ -418,3 +418,15 @@ def test_the_present_gpu_and_stream():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert private.current_gpu() == torch.cuda.current_device()
         assert private.current_stream(private.current_gpu()) == stream.cuda_stream
+
+
+def test_what_a_kernel_asks_before_it_overwrites():
+    x = torch.ones(4)
+    assert private.references_to(x) == private.tensors_sharing(x) == 1
+    assert private.base_of(x) is None and private.base_of(view := x[1:]) is x
+    assert private.tensors_sharing(view) == private.references_to(x) == 2
+    assert not private.is_watching_ops()
+    with torch.autograd.forward_ad.dual_level():
+        assert private.is_watching_ops()
+    assert torch.func.vmap(lambda row: row * private.is_watching_ops())(x).all()
+    assert sys.platform != "linux" or private.native_library().GOMP_parallel

@@ -1,4 +1,4 @@
 """Fused kernels for the training step. The torch ops in the folder above are their reference.
 
-The files here allocate, launch and differentiate. Those in ``gpu/`` run on the device.
+The files here allocate, launch and differentiate. Those in ``gpu/`` and ``cpu/`` are compiled.
 """

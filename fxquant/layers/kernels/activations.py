@@ -53,8 +53,7 @@ def fits(x: Tensor, log_gain: Tensor | None, site: Site) -> bool:
         and (log_gain is None or launch.is_plain(log_gain))
         and (smoothing is None or x.dim() >= -(site.channel_axis or 0))
         and (smoothing is None or x.shape[site.channel_axis or 0] < smoothing.numel())
-        # Unlike the others, clamp_min lets the gradient through at its limit.
-        and (clamp is None or clamp[1] is not None or clamp[0] == 0)
+        and sizes.has_kernel_for(clamp)
     )
 
 
