@@ -56,7 +56,7 @@ def write_file(case: str, folder: Path, name: str) -> None:
 
 
 def race_files(
-    case: str, images: Path, environments: list[dict[str, str]], seconds: float
+    case: str, images: Path, environments: list[dict[str, str]], seconds: float, kept: Path | None
 ) -> float:
     """Prints and returns this code's time over the release's, at a batch of one."""
     import torch
@@ -70,12 +70,14 @@ def race_files(
         chosen = photos.images[photos.labels % 10 == 0]
         inputs = pretrained.normalized(case, chosen[:: -(-len(chosen) // CALIBRATION_IMAGES)])
     x, ratios, times = inputs[:1].contiguous(), [], ([], [])
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as scratch:
+        (folder := Path(kept or scratch, case)).mkdir(parents=True, exist_ok=True)
         torch.save(inputs.contiguous(), Path(folder, "inputs.pt"))
         names = ("today.onnx", "release.onnx")
         for name, environment in zip(names, environments, strict=True):
             command = [sys.executable, __file__, "--write", case, folder, name]
-            subprocess.run(command, env=environment, check=True)
+            if not (folder / name).exists():
+                subprocess.run(command, env=environment, check=True)
         for order in ((0, 1), (1, 0)) * 2:  # a session has its own luck, and so has its turn
             sessions = {index: peers.onnx_session(Path(folder, names[index])) for index in order}
             for run in 2 * list(sessions.values()):
@@ -106,6 +108,7 @@ def main() -> None:
     parser.add_argument("--exported", type=Path, metavar="IMAGES", help="as for bench_imagenet.py")
     add_names(parser, "--cases", (*pretrained.VISION, "smollm2"))
     parser.add_argument("--seconds", type=float, default=12, help="to time each pair of files")
+    parser.add_argument("--keep", type=Path, help="a folder for those files, to use them again")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         environments = [dict(os.environ), releases.unpack(options.commit, Path(folder))]
@@ -113,7 +116,8 @@ def main() -> None:
             slower = [
                 case
                 for case in options.cases
-                if race_files(case, options.exported, environments, options.seconds) > MOST_SLOWDOWN
+                if race_files(case, options.exported, environments, options.seconds, options.keep)
+                > MOST_SLOWDOWN
             ]
             sys.exit(f"Over 3% slower than the release: {', '.join(slower)}" if slower else 0)
         for name in MODELS:
