@@ -58,6 +58,7 @@ NAMES = {
     "plan context": "plan.context:Context",
     "example output": "plan.data:ExampleOutput",
     "example run": "preparation.findings:ExampleRun",
+    "python step": "preparation.findings:PythonStep",
     "trace exclusions": "trace.exclusions:TraceExclusions",
     "name book": "normalize.names:NameBook",
     # Graphs, and the modules and functions that they call

@@ -1,18 +1,25 @@
 """Joins the rows of each graph, and of each Python forward, into one list."""
 
 import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import TypedDict
 
 import torch
 from torch import nn
 
-from fxquant.analysis.measuring import Measurement, runs_so_far
+from fxquant.analysis import python_rows
+from fxquant.analysis.call_lines import call_line, forward_line
+from fxquant.analysis.measuring import Measurement
 from fxquant.errors import ModelError
+from fxquant.ir import advice
 from fxquant.ir.reasons import Break, Reason, ReasonCode, Refusal, RefusalCode
 from fxquant.ir.rows import Row
 from fxquant.normalize.macs import is_matrix
 from fxquant.preparation.compiler import Compiler, callable_children
-from fxquant.preparation.findings import ExampleRun
+from fxquant.preparation.findings import ExampleRun, PythonStep
+from fxquant.preparation.metering import runs_so_far
 from fxquant.prepared.parts import Parts
 from fxquant.prepared.region import Region, Variant
 from fxquant.prepared.store import STORE
@@ -37,6 +44,7 @@ class BreakEntry(TypedDict):
     reason: str
     source: str | None
     cost: str
+    advice: str
 
 
 PythonForward = TypedDict(
@@ -74,7 +82,7 @@ def list_ops(parts: Parts, measured: Measurement | None = None) -> Listing:
         if path not in collector.visited and collector.region_at(path):
             collector.add_region(parts.regions[path], [], None)
     for path in collector.run.direct_weights:
-        collector.add_weight(parts.weights.by_path[path], None, None)
+        collector.add_weight(parts.weights.by_path[path], [], None)
     rows = list(collector.rows.values())
     macs = sum(row.macs or 0 for row in rows) if collector.is_counted else None
     macs = measured.macs if measured else macs
@@ -108,7 +116,16 @@ class _Collector:
         self.graphs: list[tuple[Region, Variant]] = []
         self.python: list[nn.Module] = []
         self.visited: set[str] = set()
-        self.added: set[str] = set()  # the weights that Python code uses
+        self.added: dict[str, str] = {}  # the weights that Python code uses, with their rows
+        self.results: dict[str, str | None] = {}  # the last row of each region
+        self.steps = defaultdict[str, list[int]](list)  # those still to be listed, by caller
+        for index, step in enumerate(self.run.python_steps):
+            self.steps[step.caller].append(index)
+        self.made: dict[int, list[str]] = {}  # the rows that give each step's result
+        as_graphs = (self.regions.get(p) for p in self.run.called if p not in self.run.ran_python)
+        self.graph_names = {
+            row.name for r in as_graphs if r for variant in r.variants for row in variant.rows
+        }
 
     def region_at(self, path: str) -> Region | None:
         """None also if another layer has taken its place."""
@@ -119,8 +136,14 @@ class _Collector:
         row.source = row.source or source or self.compiler.call_site
         self.rows.setdefault(row.name, row)
 
-    def add_region(self, region: Region, inputs: list[str], source: str | None) -> str | None:
-        """Returns the name of its last row."""
+    def add_region(
+        self,
+        region: Region,
+        inputs: list[str],
+        source: str | None,
+        arguments: Mapping[str, list[str]] | None = None,
+    ) -> str | None:
+        """Returns the name of its last row. ``arguments`` says which inputs go where."""
         self.visited.add(region.path)
         variants = [v for v in region.variants if not v.guards.are_for_training()]
         refusal = region.refusal
@@ -132,10 +155,14 @@ class _Collector:
             return self._add_python(region.module, region.path, refusal, inputs, source)
         self.graphs += [(region, variant) for variant in variants]
         renamed: dict[str, str | None] = {}
-        for row in (row for variant in variants for row in variant.rows):
-            if row.name not in renamed:
-                fed_by = [name for i in row.inputs if (name := renamed.get(i, i))] or inputs
-                renamed[row.name] = self._add_row(dataclasses.replace(row, inputs=fed_by), source)
+        for variant in variants:
+            read = python_rows.arguments_read(variant) if arguments else {}
+            for row in (row for row in variant.rows if row.name not in renamed):
+                fed_by = [name for i in row.inputs if (name := renamed.get(i, i))]
+                if arguments and row.name in read:
+                    fed_by += (name for each in read[row.name] for name in arguments.get(each, ()))
+                copy = dataclasses.replace(row, inputs=list(dict.fromkeys(fed_by)) or inputs)
+                renamed[row.name] = self._add_row(copy, source)
         met = {*self.run.met_breaks, *region.met_breaks()}
         for variant in variants:
             # Other kinds of call were prepared for on a guess, and count once they are made.
@@ -148,9 +175,8 @@ class _Collector:
     def _add_break(self, found: Break, source: str | None) -> None:
         path, source = found.forward, found.refusal.source or source
         module = self.modules[path]
-        self._list_forward(
-            module, path, found.refusal, source, _CALL_COST if found.op else _BRANCH_COST
-        )
+        cost = (_CALL_COST, advice.FOR_CALL) if found.op else (_BRANCH_COST, advice.FOR_BRANCH)
+        self._list_forward(module, path, found.refusal.reason, source, *cost)
         if found.op:
             self.python.append(module)
             for name in callable_children(module):
@@ -159,13 +185,12 @@ class _Collector:
                     self.add_region(region, [found.op], source)
 
     def _list_forward(
-        self, module: nn.Module, path: str, refusal: Refusal, source: str | None, cost: str
+        self, module: nn.Module, path: str, reason: str, source: str | None, cost: str, step: str
     ) -> None:
-        entry: BreakEntry = {"reason": refusal.reason, "source": source, "cost": cost}
+        entry: BreakEntry = {"reason": reason, "source": source, "cost": cost, "advice": step}
         name = type(module).__name__
         forward = self.forwards.setdefault(
-            path,
-            {"name": path, "class": name, "reason": refusal.reason, "source": source, "breaks": []},
+            path, {"name": path, "class": name, "reason": reason, "source": source, "breaks": []}
         )
         if entry not in forward["breaks"]:
             forward["breaks"].append(entry)
@@ -179,21 +204,25 @@ class _Collector:
             elif not self.is_counted:
                 row.macs = None
             self.add(row, source)
+            if row.code is ReasonCode.BREAK:
+                self._add_steps(row.name, row)
             return row.name
         path, source = self._module_path(row.name), row.source or source
         if region := self.region_at(path):
             if not region.variants:  # such as for a layer that has gained a hook
                 region.usual_variant()
-            return self.add_region(region, row.inputs, source)
+            self.results[path] = self.add_region(region, row.inputs, source)
+            return self.results[path]
         refusal = self.compiler.exclusions.python.get(path)
         if refusal:
             return self._add_python(self.modules[path], path, refusal, row.inputs, source)
         row.explain(Reason.of(ReasonCode.OPAQUE_CALL))
         row.macs = self.run.other_macs[row.name] if self.is_counted else None
         self.add(row, source)
+        self._add_steps(row.name, row)
         for weight in filter(None, map(self.parts.weights.by_path.get, row.passed_weights)):
             if weight.is_declared or weight.path in self.run.direct_weights:
-                self.add_weight(weight, row.name, source)
+                self.add_weight(weight, [row.name], source)
         return row.name
 
     def _module_path(self, name: str) -> str:
@@ -204,36 +233,100 @@ class _Collector:
     def _add_python(
         self, module: nn.Module, path: str, refusal: Refusal, inputs: list[str], source: str | None
     ) -> str:
-        name, source = join(path, "forward"), refusal.source or source
+        """Returns the name of its last row. ``source`` is the line that calls it."""
+        name, line = join(path, "forward"), refusal.source or forward_line(module) or source
         stock = [why for cls, why in _STOCK_PYTHON.items() if isinstance(module, cls)]
-        reason = Reason.of(ReasonCode.PYTHON_FORWARD, reason=refusal.reason)
+        is_by_design, step = (
+            bool(stock) and leaves.is_stock(module),
+            advice.for_forward(refusal.code),
+        )
+        row = Row(name, type(module).__name__, "float", source=line, inputs=inputs)
         if leaves.is_stock(module) and refusal.code is not RefusalCode.KEEP_PYTHON:
-            reason = Reason.of(next(iter(stock), ReasonCode.STOCK_PYTHON))
-        if not (stock and leaves.is_stock(module)) and name not in self.rows:
-            self._list_forward(module, path, refusal, source, _WHOLE_COST)
-        row = Row(name, type(module).__name__, "float", source=source, inputs=inputs)
-        row.explain(reason)
+            row.explain(Reason.of(next(iter(stock), ReasonCode.STOCK_PYTHON)))
+        else:
+            row.explain(Reason.of(ReasonCode.PYTHON_FORWARD, reason=refusal.reason))
+            row.advice = f"Its own ops run at float speed. {step}"
+        if not is_by_design and name not in self.rows:
+            self._list_forward(module, path, refusal.reason, line, _WHOLE_COST, step)
         row.macs = self.run.other_macs[path] if self.is_counted else None
         self.python.append(module)
         self.add(row, source)
+        has_run = path in self.run.ran_python or path in self.steps
+        is_logged = has_run and bool(self.run.python_steps)
+        last = self._add_steps(path, row)
+        source = forward_line(module) or source
         for weight in self.regions[path].weights if path in self.regions else ():
             is_read = weight.path in self.run.direct_weights
             if weight.owner is module and (is_read or weight.is_declared):
-                self.add_weight(weight, name, source)
-        self._add_children(module, path, name, source)
+                self.add_weight(weight, [name], call_line(module, weight.attribute) or source)
+        self._add_children(module, path, name, source, guesses=not is_logged)
+        return last or name
+
+    def _add_steps(self, caller: str, row: Row) -> str | None:
+        """List what the Python code behind ``row`` has done. Returns the name of the last row."""
+        indices, self.steps[caller], last = self.steps.get(caller, []), [], None
+        for index in indices:
+            step = self.run.python_steps[index]
+            inputs = self._rows_of(step.inputs)
+            if step.role == "op":
+                name: str | None = self._add_op(step, inputs or [row.name], row)
+            elif step.role == "weight":
+                name = self._add_use(step, inputs or [row.name], row)
+            else:
+                name = self._add_layer(step, inputs or [row.name], row)
+            self.made[index], last = [name] if name else inputs, name or last
+        return last
+
+    def _rows_of(self, steps: Iterable[int]) -> list[str]:
+        return list(dict.fromkeys(name for index in steps for name in self.made.get(index, ())))
+
+    def _add_op(self, step: PythonStep, inputs: list[str], caller: Row) -> str:
+        path = step.caller if step.owner is None else step.owner
+        stem = python_rows.stem_of(step.what, path, self.modules.get(path))
+        names = itertools.chain([stem], (f"{stem}:{n}" for n in itertools.count(1)))
+        name = next(n for n in names if n not in self.rows and n not in self.graph_names)
+        row = python_rows.op_row(name, step.what, path, self.compiler.context)
+        row.inputs, row.shape, row.source = inputs, step.shape, step.source
+        if caller.macs is not None:
+            row.macs, caller.macs = step.macs, caller.macs - step.macs
+        self.add(row, caller.source)
         return name
 
-    def _add_children(self, module: nn.Module, path: str, caller: str, source: str | None) -> None:
+    def _add_use(self, step: PythonStep, inputs: list[str], caller: Row) -> str | None:
+        weight = self.parts.weights.by_path.get(step.what)
+        if weight and weight.path in self.run.direct_weights and weight.path not in self.added:
+            self.add_weight(weight, inputs, step.source or caller.source, step.shape)
+        return self.added.get(step.what)
+
+    def _add_layer(self, step: PythonStep, inputs: list[str], caller: Row) -> str | None:
+        if (region := self.region_at(step.what)) and region.path not in self.visited:
+            arguments = {name: self._rows_of(each) for name, each in step.arguments.items()}
+            source = step.source or caller.source
+            self.results[region.path] = self.add_region(region, inputs, source, arguments)
+        return self.results.get(step.what)
+
+    def _add_children(
+        self, module: nn.Module, path: str, caller: str, source: str | None, guesses: bool
+    ) -> None:
+        """With ``guesses``, no run has shown the ops: a layer counts if the code names it."""
         for child_name, child in module.named_children():
             region = self.region_at(child_path := join(path, child_name))
+            line = call_line(module, child_name)
             if region is None or self._is_bypassed(region):
                 self.python.append(child)
-                self._add_children(child, child_path, caller, source)
+                is_used = guesses and (line is not None or forward_line(module) is None)
+                if is_used and region is None and python_rows.is_leaf(child):
+                    kind = python_rows.kind_of_leaf(child)
+                    row = python_rows.op_row(child_path, kind, child_path, self.compiler.context)
+                    row.inputs = [caller]
+                    self.add(row, line or source)
+                is_used &= child_name != "parametrizations"
+                self._add_children(child, child_path, caller, line or source, is_used)
                 for weight in region.weights if region else ():
                     if weight.owner is child and weight.path in self.run.direct_weights:
-                        self.add_weight(weight, caller, source)
+                        self.add_weight(weight, [caller], line or source)
             elif child_path not in self.visited:
-                self.add_region(region, [caller], source)
+                self.add_region(region, [caller], line or source)
 
     def _is_bypassed(self, region: Region) -> bool:
         """Python code has used its parts, and has not called it."""
@@ -242,7 +335,13 @@ class _Collector:
         used = (*self.run.called, *self.run.direct_weights)
         return any(path.startswith(f"{region.path}.") for path in used)
 
-    def add_weight(self, weight: Weight, caller: str | None, source: str | None) -> None:
+    def add_weight(
+        self,
+        weight: Weight,
+        inputs: list[str],
+        source: str | None,
+        shape: tuple[int, ...] | None = None,
+    ) -> None:
         if weight.tensor() is None or weight.owner is not self.modules.get(
             weight.path.rpartition(".")[0]
         ):
@@ -258,7 +357,7 @@ class _Collector:
             reason = Reason.of(ReasonCode.UNKNOWN_USE)
         row = Row(weight.name, layout.kind if layout else "weight", "quantized")
         row.explain(reason)
-        row.inputs, row.integer_kernel = [caller] if caller else [], is_integer
+        row.inputs, row.integer_kernel, row.shape = inputs, is_integer, shape
         if has_quantizer and layout and layout.kind in integer_kinds:
             ends = ["input"] if integer_kinds[layout.kind] else ["input", "output"]
             row.quantizers = [f"{weight.name}.{end}" for end in ends]
@@ -267,7 +366,7 @@ class _Collector:
         row.macs = self.run.weight_macs[weight.path] if self.is_counted else None
         if weight.name in self.rows and row.macs and weight.path not in self.added:
             row.name = join(weight.name, "direct")
-        self.added.add(weight.path)
+        self.added.setdefault(weight.path, row.name)
         self.add(row, source)
 
     def _float_kernel_reason(

@@ -12,10 +12,14 @@ from fxquant.cli.loading import load_model
 from fxquant.errors import Error, ModelError
 from fxquant.match.registry import Library, load_patterns
 from fxquant.preparation.prepare import auto_prepare
-from fxquant.report import Report, catalog, report_on, terminal
-from fxquant.report.timing import benchmark, profile
+from fxquant.report import Report, catalog, page, report_on, terminal, wording
+from fxquant.report.overview import integers_of
+from fxquant.report.timing.clock import Timing
+from fxquant.report.timing.inference import benchmark
+from fxquant.report.timing.training import profile
 from fxquant.spec import targets
 from fxquant.spec.config import Config
+from fxquant.util import files
 from fxquant.util.terminal import table
 
 
@@ -55,7 +59,7 @@ def run(options: argparse.Namespace) -> int:
         measures = [profile] * options.profile + [benchmark] * options.benchmark
         timings = [[measure(model, each, example) for measure in measures] for each in prepared]
     if options.html:
-        _write_page(reports[0], options.html)
+        _write_page(reports[0], timings[0], options.html)
     if options.json:
         data = [
             r.to_dict() | {t.key: t.to_dict() for t in ts}
@@ -72,9 +76,9 @@ def run(options: argparse.Namespace) -> int:
     return 0 if options.fail_under is None else max(_gate(r, options.fail_under) for r in reports)
 
 
-def _write_page(report: Report, path: str) -> None:
+def _write_page(report: Report, timings: list[Timing], path: str) -> None:
     try:
-        report.to_html(path)
+        files.write_text(path, page.render(report.summary, report.ops, timings=timings))
     except OSError as error:
         raise Error(f"--html {path} cannot be written: {error.strerror}.") from error
 
@@ -89,7 +93,8 @@ def _gate(report: Report, percent: float) -> int:
     if 100 * share >= percent:
         return 0
     print(
-        f"{summary['target']}: {share:.1%} of the {of} are in int8, under {percent:g}%.",
+        f"{summary['target']}: {wording.percent(share)} of the {of} are in "
+        f"{integers_of(summary)}, under {percent:g}%.",
         file=sys.stderr,
     )
     return 1

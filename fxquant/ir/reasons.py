@@ -127,6 +127,7 @@ class ReasonCode(StoredEnum, enum.Enum):
     )
     PYTHON_FORWARD = "stays Python, as it {reason}; its own ops are float"
     BREAK = "runs as Python, as it {reason}; layers that it calls are quantized one by one"
+    CALLED_FROM_PYTHON = "Python code calls it, outside any graph"
     STOCK_PYTHON = "a stock layer that stays Python; its own ops are float"
     STOCK_ATTENTION = "its scores and softmax are computed in float"
     STOCK_RECURRENT = "no target has an int8 recurrent kernel; its weights are integers"

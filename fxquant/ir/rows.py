@@ -31,6 +31,10 @@ class Row(Stored):
     macs: int | None = None
     shape: tuple[int, ...] | None = None
     boundary_elements: int = 0  # that are quantized or dequantized for its island's sake
+    advice: str | None = None  # what its reason costs, and what to do
+    group_size: int | None = None  # the weights of a row that share a scale
+    activation_bits: int | None = None  # of what it computes on
+    dynamic_activations: bool = False  # it ranges its input at run time
     code: ReasonCode | None = field(default=None, repr=False, compare=False)  # of its reason
 
     def explain(self, reason: Reason | None) -> None:

@@ -1,16 +1,19 @@
 """The same vocabulary for calls that happen at run time, in Python forwards."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from fxquant.ir.op import CONVOLUTIONS, WEIGHTED
-from fxquant.normalize.custom import stock_name
+from fxquant.ir.op_names import KIND_BY_NAME
+from fxquant.normalize.custom import custom_kind, stock_name
 from fxquant.normalize.spellings import bind_options
 
 _PRODUCTS = ("matmul", "__matmul__", "mm", "bmm")
+_REFLECTED = re.compile(r"^__r(?=(add|sub|mul|div|truediv|floordiv|mod|pow|matmul)__$)")
 
 
 @dataclass
@@ -22,6 +25,17 @@ class WeightedCall:
     transposed: bool = False
     groups: int = 1
     options: dict[str, Any] = field(default_factory=dict)
+
+
+def kind_of_call(func: Any) -> str:
+    """The kind of op that a torch function is, as far as its name tells."""
+    if (name := stock_name(func)) == "__get__":  # a property, such as ``x.T``
+        name = func.__self__.__name__
+    if not name:
+        return custom_kind(getattr(func, "__name__", type(func).__name__))
+    name = _REFLECTED.sub("", name).strip("_")
+    name = "clamp" if name in ("relu6", "hardtanh") else KIND_BY_NAME.get(name, name)
+    return re.sub(r"(?<=_pool)\dd$", "", name)
 
 
 def weighted_call(

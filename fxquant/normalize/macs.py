@@ -32,11 +32,14 @@ class MacCounter(TorchFunctionMode):
     """Tells ``charge`` of each count, and of the op's weight if it is a convolution or linear op.
 
     An op that ``count_macs`` does not know is counted by the ATen ops that it comes down to.
+    ``see`` then gets each call: the function, its arguments, its result and its count.
     """
 
-    def __init__(self, charge: Callable[[int, Tensor | None], None]) -> None:
+    def __init__(
+        self, charge: Callable[[int, Tensor | None], None], see: Callable[..., None]
+    ) -> None:
         super().__init__()
-        self.charge, self.is_watching = charge, False
+        self.charge, self.see, self.is_watching = charge, see, False
         self.flops = FlopCounterMode(display=False, custom_mapping=_PRODUCTS)
         self.flops.mod_tracker = _NoModules()  # type: ignore[assignment]
 
@@ -76,6 +79,7 @@ class MacCounter(TorchFunctionMode):
             self.charge(macs, call.weight if call else None)
         elif macs := seen or _estimate(func, name, operands, result):
             self.charge(macs, None)
+        self.see(func, args, kwargs, result, macs)
         return result
 
 

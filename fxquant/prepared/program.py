@@ -39,6 +39,10 @@ def torch_attribute(path: str) -> Any:
     return operator.attrgetter(path)(torch) if path else torch
 
 
+def is_graph_code(filename: str) -> bool:
+    return filename in _sources
+
+
 def traced_from(filename: str, line: int) -> str | None:
     """The user's line that a line of a graph's code stands for."""
     return _sources[filename][line - 1] if filename in _sources else None

@@ -17,12 +17,13 @@ from fxquant.match.patterns import Pattern
 from fxquant.preparation.prepare import auto_prepare
 from fxquant.prepared.parts import Parts, parts_of
 from fxquant.prepared.root import Root
-from fxquant.report import page, terminal
+from fxquant.report import float_work, formats, islands, page, terminal
 from fxquant.report.exportability import Trial, try_export
 from fxquant.report.summary import Summary, summarize
 from fxquant.spec.config import Config
 from fxquant.spec.targets import Target
 from fxquant.stored import Stored
+from fxquant.tuning.outcome import Outcome
 from fxquant.util import files, warning_filters
 from fxquant.util.copying import structural_copy
 from fxquant.util.modes import set_mode
@@ -55,18 +56,23 @@ class Report(Stored):
         return {"schema": SCHEMA, "summary": self.summary, "ops": ops}
 
     def to_html(
-        self, path: str | os.PathLike[str] | None = None, comparison: Comparison | None = None
+        self,
+        path: str | os.PathLike[str] | None = None,
+        comparison: Comparison | None = None,
+        *,
+        outcome: Outcome | None = None,
     ) -> str:
         """Return the report as one self-contained page.
 
         Args:
             path: Also write it there.
             comparison: Add what ``compare`` has found.
+            outcome: Add what ``quantize`` has repaired.
 
         Raises:
             OSError: The file cannot be written. An earlier one is then as it was.
         """
-        text = page.render(self.to_dict() | {"comparison": comparison and comparison.to_dict()})
+        text = page.render(self.summary, self.ops, comparison, outcome)
         if path is not None:
             files.write_text(path, text)
         return text
@@ -78,7 +84,7 @@ class Report(Stored):
 
     def _repr_html_(self) -> str:
         source = html.escape(self.to_html())
-        style = "width:100%;height:640px;border:0"
+        style = "width:100%;height:720px;border:0"
         return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{source}"></iframe>'
 
 
@@ -130,6 +136,9 @@ def report_on(
         trial = Trial()
         if example and (loads_runtime or (tries_python and listing.forwards)):
             trial = try_export(original.root, example, loads_runtime)
+    for mark in (islands.mark, float_work.advise):
+        mark(listing.rows)
+    formats.mark(listing.rows, parts)
     summary = summarize(parts, listing, trial.problem, trial.kernels)
     summary["notes"] += trial.notes
     if loads_runtime and example is None:

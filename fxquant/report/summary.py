@@ -8,7 +8,9 @@ from fxquant.analysis.size import count_weights, stored_bytes
 from fxquant.deployment.execution import float_ops
 from fxquant.deployment.protocol import Kernel
 from fxquant.ir.rows import Row
+from fxquant.layers.quantizer import Quantizer
 from fxquant.prepared.parts import Parts
+from fxquant.report import float_work, formats
 
 
 class Island(TypedDict):
@@ -43,7 +45,9 @@ class Summary(TypedDict):
     int8_layer_mac_share: float | None
     weights: int
     int8_weight_share: float
+    formats: list[formats.FormatUse]
     fusions: dict[str, int]
+    float_reasons: list[float_work.FloatReason]
     islands: list[Island]
     python_forwards: list[PythonForward]
     float_bytes: int
@@ -73,10 +77,12 @@ def summarize(
         "int8_layer_mac_share": None if macs is None else _mac_share(layers, layer_macs),
         "weights": weights,
         "int8_weight_share": _share(rounded, weights),
+        "formats": formats.in_use(rows),
         "fusions": dict(
             Counter(r.pattern for r in rows if r.pattern and r.group in (None, r.name))
         ),
-        "islands": _islands(rows, measured=compiler.example_run is not None),
+        "float_reasons": float_work.by_reason(rows, macs is not None),
+        "islands": _islands(rows, measured=macs is not None),
         "python_forwards": listing.forwards,
         "float_bytes": float_bytes,
         "quantized_bytes": quantized_bytes,
@@ -85,7 +91,7 @@ def summarize(
         "notes": list(compiler.notes),
         "next_steps": [],
     }
-    summary["next_steps"] = _next_steps(summary, rows)
+    summary["next_steps"] = [*_next_steps(summary, rows), _last_step(parts, rows)]
     return summary
 
 
@@ -142,10 +148,28 @@ def _next_steps(summary: Summary, rows: list[Row]) -> list[str]:
         steps.append(
             "Give example inputs (--input 1x3x224x224) to count the work and verify the graph."
         )
-    costly = max(
-        (row for row in rows if not row.integer_kernel), key=lambda r: r.macs or 0, default=None
-    )
+    in_float = [row for row in rows if not row.integer_kernel]
+    costly = max(in_float, key=lambda row: row.macs or 0, default=None)
     if costly and (costly.macs or 0) > 0.05 * (summary["macs"] or 0):
-        steps.append(f"Most of the float work is in {costly.name}: {costly.reason}.")
-    steps.append("Calibrate or train what auto_prepare returns, then convert and export.")
+        is_most = 2 * (costly.macs or 0) > sum(row.macs or 0 for row in in_float)
+        part = "Most" if is_most else "The largest part"
+        steps.append(f"{part} of the float work is in {costly.name}: {costly.reason}.")
     return steps
+
+
+def _last_step(parts: Parts, rows: list[Row]) -> str:
+    used = (parts.store.quantizer(name) for row in rows for name in row.quantizers)
+    ranged = [q for q in used if isinstance(q, Quantizer) and not q.format.fixed_range]
+    unset = {quantizer.name for quantizer in ranged if not quantizer.is_calibrated}
+    if not ranged:
+        return "It needs no ranges: convert what auto_prepare returns, and export."
+    if not unset:
+        return (
+            "It has its ranges. Check its accuracy with fxquant.compare, then convert and export."
+        )
+    if any(quantizer.is_calibrated for quantizer in ranged):
+        return (
+            f"Some quantizers have seen no data, such as {min(unset)}. Calibrate with "
+            "only_missing=True on inputs that reach them, then convert and export."
+        )
+    return "Calibrate or train what auto_prepare returns, then convert and export."

@@ -117,7 +117,7 @@ class Outcome:
         ]
         if len(self.steps) > 1:
             header = ("step", "SQNR (dB)", "" if self.max_drop is None else "metric", "")
-            lines.append(terminal.as_text(terminal.table(header, map(_row, self.steps))))
+            lines.append(terminal.as_text(terminal.table(header, map(step_cells, self.steps))))
         return "\n".join(lines)
 
 
@@ -148,7 +148,7 @@ def _percent(share: float) -> str:
     return f"{math.floor(share * 1000) / 10:g}%"
 
 
-def _row(step: Step) -> tuple[str, ...]:
+def step_cells(step: Step) -> tuple[str, ...]:
     names = [*step["settings"], *(layer or "(the model)" for layer in step["layers"])]
     note = ", ".join(names[:_MOST_NAMES])
     if len(names) > _MOST_NAMES:

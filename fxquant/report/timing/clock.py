@@ -40,8 +40,14 @@ class Timing:
     def renderable(self) -> RenderableType:
         if not self.rows:
             return terminal.plain(self.verdict, "bold")
-        cells = (
-            [f"{v:.2f}" if isinstance(v, float) else v for v in row.values()] for row in self.rows
-        )
-        header = [key.replace("_", " ") for key in self.rows[0]]
-        return Group(terminal.plain(self.verdict, "bold"), terminal.table(header, cells))
+        return Group(terminal.plain(self.verdict, "bold"), terminal.table(*self.table()))
+
+    def table(self) -> tuple[list[str], list[list[str]]]:
+        header = [key.replace("_", " ") for key in next(iter(self.rows), ())]
+        return header, [list(map(_cell, row.values())) for row in self.rows]
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.2f}"
+    return f"{value:,}" if isinstance(value, int) else str(value or "")
