@@ -1,6 +1,6 @@
 """Speed as ratios to peers in the same run. Run it on a quiet machine.
 
-python tools/bench_speed.py qat|compile|onnx|x86|runtimes|prepare|calibrate [--threads N]
+python tools/bench_speed.py qat|compile|onnx|x86|runtimes|prepare|calibrate|billion [--threads N]
 """
 
 import argparse
@@ -14,6 +14,7 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import timm
 import torch
@@ -216,7 +217,11 @@ def prepare() -> None:
 def peak_megabytes(count: int) -> float:
     prepared = fxquant.auto_prepare(torchvision.models.resnet18())
     fxquant.calibrate(prepared, (torch.randn(10, 3, 64, 64) for _ in range(count)))
-    # Linux's own figure: that of getrusage is inherited from the parent.
+    return resident_peak()
+
+
+def resident_peak() -> float:
+    """In MB. Linux's own figure: that of getrusage is inherited from the parent."""
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
@@ -229,10 +234,33 @@ def calibrate() -> None:
             )
 
 
+def billion() -> None:
+    """The main job on a Llama with random weights: each step's time, and the peak so far."""
+    import transformers
+
+    sizes = {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 20}
+    config = transformers.LlamaConfig(**sizes, num_key_value_heads=4, use_cache=False)
+    model, ids = transformers.LlamaForCausalLM(config).eval(), torch.randint(1000, (1, 32))
+    print(f"{model.num_parameters() / 1e9:.2f} G parameters")
+
+    def timed(function: Callable[..., Any], *args: object) -> Any:
+        start, result = time.perf_counter(), function(*args)
+        seconds = time.perf_counter() - start
+        print(f"{function.__name__}: {seconds:.0f} s, {resident_peak() / 1e3:.1f} GB", flush=True)
+        return result
+
+    prepared = timed(fxquant.auto_prepare, model, ids)
+    timed(fxquant.calibrate, prepared, [ids])
+    ours = timed(fxquant.convert, prepared)
+    del model, prepared
+    gc.collect()
+    with tempfile.TemporaryDirectory() as folder:
+        timed(fxquant.export, ours, Path(folder, "int8.onnx"), ids)
+
+
 def main() -> None:
-    benchmarks = {f.__name__: f for f in (qat, onnx, x86, runtimes, prepare, calibrate)} | {
-        "compile": compiled
-    }
+    functions = qat, onnx, x86, runtimes, prepare, calibrate, billion
+    benchmarks = {function.__name__: function for function in functions} | {"compile": compiled}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
