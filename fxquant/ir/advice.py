@@ -123,7 +123,8 @@ _OPS: dict[str, tuple[Op, ...]] = {
 _FORWARDS: dict[str, tuple[Forward, ...]] = {
     "That was asked for, so nothing needs doing.": (Forward.KEEP_PYTHON, Forward.COVERED_BY_RULE),
     "To decide afresh, prepare the float model.": (Forward.STORED_DECISION, Forward.FROM_VERSION_1),
-    "For a graph, name each argument in the forward's signature.": (Forward.EXTRA_ARGUMENTS,),
+    "That is usual in Hugging Face models, and needs nothing done. In your own code, name each "
+    "argument.": (Forward.EXTRA_ARGUMENTS,),
     "The model is not at fault, and still computes correctly. For a graph, move that line into a "
     "small module.": (Forward.RAISES, Forward.UNKNOWN_INSTRUCTION),
     "The model is not at fault, and still computes correctly. Nothing needs doing.": (
