@@ -27,6 +27,11 @@ FRESH = WEIGHTED | frozenset(
     | {"max_pool", "avg_pool", "global_avg_pool", "adaptive_avg_pool", "attention"}
     | {"zeros", "ones", "zeros_like", "ones_like", "empty", "new_empty", "new_zeros", "rand"}
 )
+# Backward needs nothing of their result, unlike that of a sigmoid or a softmax.
+RESULT_UNSAVED = WEIGHTED | frozenset(
+    {"add", "mul", "cat", "matmul", "gelu", "silu", "hardsigmoid", "hardswish", "interpolate"}
+    | {"batch_norm", "layer_norm", "group_norm", "avg_pool", "global_avg_pool"}
+)
 
 
 @dataclass(frozen=True)

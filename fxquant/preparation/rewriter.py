@@ -7,7 +7,7 @@ from torch import fx, nn
 
 from fxquant.ir import blocks
 from fxquant.ir.facts import CallFacts, facts, is_constant, is_metadata, op_of, set_call_facts
-from fxquant.ir.op import IDLE_IN_EVAL
+from fxquant.ir.op import IDLE_IN_EVAL, RESULT_UNSAVED
 from fxquant.layers import ops
 from fxquant.layers.norm import FunctionalNorm
 from fxquant.layers.quantizer import Quantizer
@@ -236,7 +236,7 @@ def _mark_spent(graph: fx.Graph, origins: dict[fx.Node, fx.Node], quantizers: se
         op = op_of(origins[value])
         if op.kind in IDLE_IN_EVAL and not (op.inplace or op.opaque):  # it may return its input
             return is_only_reader(value)
-        return is_fresh(origins[value])
+        return is_fresh(origins[value]) and op.kind in RESULT_UNSAVED
 
     arms = dict(blocks.walk(graph))
     for node in arms:

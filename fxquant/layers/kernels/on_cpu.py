@@ -89,7 +89,6 @@ class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, learned_scale: Tensor | None, rounding: Rounding) -> Tensor:
         runs, (scale, lowest, highest), clamp, is_spent = rounding
-        # An op that has saved its result for backward holds a second tensor on that memory.
         is_free = is_spent and torch_private.tensors_sharing(x) == 1
         y = x.detach() if is_free else torch.empty_like(x)
         words = -(-x.numel() // runs.length) * -(-runs.length // LANES)
@@ -117,6 +116,7 @@ class _FakeQuantize(torch.autograd.Function):
 
 
 def _masked(grad: Tensor, result: Tensor, mask: Tensor, runs: Runs) -> Tensor:
+    mask = mask.to(torch.int16).contiguous()  # whatever a hook on saved tensors has made of it
     job = runs.job(grad, y=result.data_ptr(), mask=mask.data_ptr())
     threads.run("activation_gradient", grad.dtype, job)
     return result
