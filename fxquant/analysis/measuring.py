@@ -16,7 +16,7 @@ from fxquant.prepared.parts import Parts
 from fxquant.prepared.program import Program
 from fxquant.prepared.region import Variant
 from fxquant.util import randomness
-from fxquant.util.values import Arguments
+from fxquant.util.values import Arguments, tensors_in
 
 
 @dataclass
@@ -24,6 +24,7 @@ class Measurement:
     run: ExampleRun
     shapes: dict[str, tuple[int, ...] | None] = field(default_factory=dict)  # of each op that ran
     macs: int = 0  # in all, but for those that only compute constants
+    tensorless: set[str] = field(default_factory=set)  # the calls that gave none
 
 
 def measure(parts: Parts, example: Arguments) -> Measurement:
@@ -45,13 +46,14 @@ def measure(parts: Parts, example: Arguments) -> Measurement:
         region.variants.sort(key=lambda variant: variant not in meter.programs)
     for variant, program in meter.programs.items():
         variant.program = program
-    return Measurement(meter.finish(), meter.shapes, meter.macs)
+    return Measurement(meter.finish(), meter.shapes, meter.macs, meter.tensorless)
 
 
 class _Meter(Meter):
     def __init__(self, parts: Parts) -> None:
         super().__init__(parts, _MeasuredRegion)
         self.shapes: dict[str, tuple[int, ...] | None] = {}
+        self.tensorless: set[str] = set()
         self.programs: dict[Variant, Program | None] = {}  # as they were, of those that have run
 
     def watch(self, variant: Variant) -> None:
@@ -75,7 +77,10 @@ class _Meter(Meter):
 
     def _end(self, name: str, result: Any) -> None:
         self.end()
-        self.shapes[name] = tuple(result.shape) if isinstance(result, Tensor) else None
+        is_dense = isinstance(result, Tensor) and not result.is_nested
+        self.shapes[name] = tuple(result.shape) if is_dense else None
+        if not tensors_in(result):
+            self.tensorless.add(name)
 
 
 class _MeasuredRegion(MeteredRegion):

@@ -78,6 +78,7 @@ def list_ops(parts: Parts, measured: Measurement | None = None) -> Listing:
     """It goes by ``measured``, or by the example of preparation, or by what has run since."""
     collector = _Collector(parts, measured)
     collector.add_region(parts.regions[""], [], None)
+    collector.add_hooks("", [], None)
     for path in collector.run.called:
         if path not in collector.visited and collector.region_at(path):
             collector.add_region(parts.regions[path], [], None)
@@ -176,6 +177,7 @@ class _Collector:
         path, source = found.forward, found.refusal.source or source
         module = self.modules[path]
         cost = (_CALL_COST, advice.FOR_CALL) if found.op else (_BRANCH_COST, advice.FOR_BRANCH)
+        cost = (cost[0], advice.FOR_STOCK) if leaves.is_stock(module) else cost
         self._list_forward(module, path, found.refusal.reason, source, *cost)
         if found.op:
             self.python.append(module)
@@ -201,6 +203,10 @@ class _Collector:
                 has_run = row.name in self.measured.shapes
                 row.macs = self.run.other_macs[row.name] if has_run else None
                 row.shape = self.measured.shapes.get(row.name)
+                row.ran = has_run if row.status == "float" else None
+                is_query = row.code is ReasonCode.UNSUPPORTED and not row.macs
+                if is_query and row.name in self.measured.tensorless:  # such as of a device
+                    return next(iter(row.inputs), None)
             elif not self.is_counted:
                 row.macs = None
             self.add(row, source)
@@ -212,7 +218,7 @@ class _Collector:
             if not region.variants:  # such as for a layer that has gained a hook
                 region.usual_variant()
             self.results[path] = self.add_region(region, row.inputs, source)
-            return self.results[path]
+            return self.add_hooks(row.name, row.inputs, source) or self.results[path]
         refusal = self.compiler.exclusions.python.get(path)
         if refusal:
             return self._add_python(self.modules[path], path, refusal, row.inputs, source)
@@ -224,6 +230,14 @@ class _Collector:
             if weight.is_declared or weight.path in self.run.direct_weights:
                 self.add_weight(weight, [row.name], source)
         return row.name
+
+    def add_hooks(self, caller: str, inputs: list[str], source: str | None) -> str | None:
+        """List what has run around a layer's graph. Returns the name of the last row."""
+        if all(self.run.python_steps[i].role == "layer" for i in self.steps.get(caller, ())):
+            return None
+        layer = self.rows.get(caller) or Row(caller, "hook", "float", source=source)
+        layer.macs = self.run.other_macs[caller] if self.is_counted else None
+        return self._add_steps(caller, layer, inputs)
 
     def _module_path(self, name: str) -> str:
         """A module's own name may hold a colon, like the number of a repeated call."""
@@ -242,6 +256,7 @@ class _Collector:
         )
         row = Row(name, type(module).__name__, "float", source=line, inputs=inputs)
         if leaves.is_stock(module) and refusal.code is not RefusalCode.KEEP_PYTHON:
+            step, row.island = advice.FOR_STOCK, name if stock else None
             row.explain(Reason.of(next(iter(stock), ReasonCode.STOCK_PYTHON)))
         else:
             row.explain(Reason.of(ReasonCode.PYTHON_FORWARD, reason=refusal.reason))
@@ -262,18 +277,19 @@ class _Collector:
         self._add_children(module, path, name, source, guesses=not is_logged)
         return last or name
 
-    def _add_steps(self, caller: str, row: Row) -> str | None:
+    def _add_steps(self, caller: str, row: Row, given: list[str] | None = None) -> str | None:
         """List what the Python code behind ``row`` has done. Returns the name of the last row."""
         indices, self.steps[caller], last = self.steps.get(caller, []), [], None
+        given = [row.name] if given is None else given
         for index in indices:
             step = self.run.python_steps[index]
             inputs = self._rows_of(step.inputs)
             if step.role == "op":
-                name: str | None = self._add_op(step, inputs or [row.name], row)
+                name: str | None = self._add_op(step, inputs or given, row)
             elif step.role == "weight":
-                name = self._add_use(step, inputs or [row.name], row)
+                name = self._add_use(step, inputs or given, row)
             else:
-                name = self._add_layer(step, inputs or [row.name], row)
+                name = self._add_layer(step, inputs or given, row)
             self.made[index], last = [name] if name else inputs, name or last
         return last
 

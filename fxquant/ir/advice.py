@@ -61,9 +61,8 @@ _OPS: dict[str, tuple[Op, ...]] = {
     ),
     "Its own ops run at float speed. Remove any hook before preparing, or give it an "
     "fxquant.rule.": (Op.PYTHON_CALL, Op.OPAQUE_CALL),
-    "It runs at float speed. In a graph it could be integer: see why its caller is Python.": (
-        Op.CALLED_FROM_PYTHON,
-    ),
+    "It runs at float speed. Nothing needs doing, unless it lies between integer layers: then "
+    "give the Python forward above it a graph.": (Op.CALLED_FROM_PYTHON,),
     f"Its own ops run at float speed. {_MOVE_OUT}": (Op.PYTHON_FORWARD,),
     "This call alone runs at float speed. Nothing needs doing unless the export fails on it.": (
         Op.BREAK,
@@ -137,6 +136,7 @@ _BY_OP = {code: text for text, codes in _OPS.items() for code in codes}
 _BY_FORWARD = {code: text for text, codes in _FORWARDS.items() for code in codes}
 
 FOR_BRANCH = "To export it, compute both arms and pick with torch.where. To train, do nothing."
+FOR_STOCK = "That code is torch's own, so nothing needs doing."
 FOR_CALL = "Nothing needs doing unless the export fails on it: then move it out of the forward."
 
 

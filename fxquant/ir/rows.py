@@ -35,6 +35,7 @@ class Row(Stored):
     group_size: int | None = None  # the weights of a row that share a scale
     activation_bits: int | None = None  # of what it computes on
     dynamic_activations: bool = False  # it ranges its input at run time
+    ran: bool | None = None  # on the example; a float op in an arm may not have
     code: ReasonCode | None = field(default=None, repr=False, compare=False)  # of its reason
 
     def explain(self, reason: Reason | None) -> None:

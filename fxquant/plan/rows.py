@@ -5,6 +5,7 @@ import math
 import networkx
 from torch import fx
 
+from fxquant.ir import blocks
 from fxquant.ir.facts import facts, is_metadata, op_of
 from fxquant.ir.op import PLUMBING, WEIGHTED
 from fxquant.ir.reasons import Reason, ReasonCode
@@ -16,27 +17,43 @@ from fxquant.plan.eligibility import is_float
 from fxquant.trace import primitives
 
 _BOOKKEEPING = {"rebuild", "unpack", "assign", "getattr", *PLUMBING}
+_SEARCHES = {"argmax", "argmin", "argsort"}
 
 
 def fill(plan: Plan, graph: fx.Graph, context: Context) -> None:
     feeding: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.nodes:
         sources = [found for value in node.all_input_nodes for found in feeding[value]]
-        if node not in plan.verdicts or not _is_shown(node, context):
+        is_shown = is_float_op(node, context) or _computes_on_floats(node, context)
+        if node not in plan.verdicts or not is_shown:
             feeding[node] = list(dict.fromkeys(sources)) if node in plan.verdicts else []
+            for head in node.all_input_nodes[1:] if node.target is blocks.carry else ():
+                feeding[head] = list(dict.fromkeys(sources))  # for what follows the loop
             continue
         feeding[node] = [node]
+        if op_of(node).inplace and isinstance(written := op_of(node).inputs[0], fx.Node):
+            feeding[written] = [node]
         row = plan.rows[node] = _row(node, plan, context)
         row.inputs = list(dict.fromkeys(plan.rows[source].name for source in sources))
         plan.used_patterns.update(filter(None, (row.pattern, facts(node).rewritten_by)))
     _mark_islands(plan, context)
 
 
-def _is_shown(node: fx.Node, context: Context) -> bool:
+def _computes_on_floats(node: fx.Node, context: Context) -> bool:
+    """Though it gives complex numbers or indices."""
+    op, output = op_of(node), context.example_outputs.get(facts(node).name)
+    if op.kind in _SEARCHES:
+        return isinstance(op.inputs[0], fx.Node) and is_float(op.inputs[0], context)
+    return bool(output and output.dtype.is_complex) and op.kind not in _BOOKKEEPING
+
+
+def is_float_op(node: fx.Node, context: Context) -> bool:
     """Arithmetic on sizes and integers is left alone, and is of no interest."""
     op = op_of(node)
     if op.opaque:
         return node.op == "call_module" or op.kind != "call" or facts(node).fallback is not None
+    if op.kind.startswith("__"):  # such as an exception's traceback
+        return False
     if isinstance(node.target, primitives.Builtin) and node.target.function is not sum:
         return False
     holds_tensor = facts(node).value_type in (ValueType.TENSOR, ValueType.TENSORS)
@@ -73,7 +90,8 @@ def _row(node: fx.Node, plan: Plan, context: Context) -> Row:
         passed = (value for value in node.all_input_nodes if value.op == "get_attr")
         row.passed_weights = [facts(value).path for value in passed]
     if output := context.example_outputs.get(row.name):
-        row.shape, row.macs = output.shape, output.macs
+        is_regular = all(type(size) is int for size in output.shape)  # unlike a nested tensor
+        row.shape, row.macs = output.shape if is_regular else None, output.macs
     return row
 
 
@@ -102,6 +120,7 @@ def _mark_islands(plan: Plan, context: Context) -> None:
                 row
                 and row.island
                 and output
+                and all(type(size) is int for size in output.shape)
                 and edge.action != "reuse"
                 and (value, edge) not in crossed
             ):

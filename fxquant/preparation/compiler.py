@@ -21,6 +21,7 @@ from fxquant.plan import records
 from fxquant.plan.context import Context
 from fxquant.plan.planner import plan_graph
 from fxquant.plan.records import Decisions, PlanRecord
+from fxquant.plan.rows import is_float_op
 from fxquant.preparation import modes, spares
 from fxquant.preparation.findings import ExampleRun
 from fxquant.preparation.rewriter import rewrite_graph
@@ -228,7 +229,8 @@ class Compiler(Owned, Stored):
         self.used_patterns |= plan.used_patterns
         if self.parts.store.is_open:
             self.plans.setdefault(key, records.encode(plan, graph))
-        operations = [records.wired_operation_of(node) for node in plan.rows]
+        in_float = (node for node in plan.rows if is_float_op(node, self.context))
+        operations = list(map(records.wired_operation_of, in_float))
         program = Program(rewrite_graph(graph, plan, self.parts.interception))
         rows, quantizers = list(plan.rows.values()), list(plan.quantizers)
         calls_python = any(op_of(node).opaque for node in graph.nodes)

@@ -136,9 +136,9 @@ def report_on(
         trial = Trial()
         if example and (loads_runtime or (tries_python and listing.forwards)):
             trial = try_export(original.root, example, loads_runtime)
-    for mark in (islands.mark, float_work.advise):
-        mark(listing.rows)
     formats.mark(listing.rows, parts)
+    islands.mark(listing.rows, is_measured=listing.macs is not None)
+    float_work.advise(listing.rows)
     summary = summarize(parts, listing, trial.problem, trial.kernels)
     summary["notes"] += trial.notes
     if loads_runtime and example is None:

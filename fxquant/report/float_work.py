@@ -31,7 +31,7 @@ def by_reason(rows: list[Row], is_measured: bool) -> list[FloatReason]:
     """The costliest first: a product, a value written and a value converted each count as one."""
     groups = defaultdict[str, list[Row]](list)
     for row in filter(computes_in_float, rows):
-        if row.reason:
+        if row.reason and row.ran is not False:
             groups[row.reason].append(row)
     found = [_group(reason, members, is_measured) for reason, members in groups.items()]
     return sorted(found, key=lambda each: (-_cost(each), -sum(each["ops"].values())))

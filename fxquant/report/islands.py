@@ -10,7 +10,7 @@ import networkx
 from fxquant.ir.rows import Row
 
 
-def mark(rows: list[Row]) -> None:
+def mark(rows: list[Row], is_measured: bool) -> None:
     """Set each row's ``island`` and ``boundary_elements``."""
     order = {row.name: index for index, row in enumerate(rows)}
     neighbours = networkx.Graph()
@@ -24,7 +24,8 @@ def mark(rows: list[Row]) -> None:
         first = min(island, key=order.__getitem__)
         for name in island:
             rows[order[name]].island = first
-    _count_boundaries(rows)
+    if is_measured:
+        _count_boundaries(rows)
 
 
 def _count_boundaries(rows: list[Row]) -> None:

@@ -75,7 +75,8 @@ def _grouped_breaks(forwards: list[Any]) -> list[str]:
 
 
 def _break_text(class_name: str, entry: Mapping[str, Any]) -> str:
-    text = f"{class_name}: {entry['reason']} ({file_and_line(entry['source'])})"
+    text = f"{class_name}: {entry['reason']}"
+    text += f" ({file_and_line(entry['source'])})" if entry["source"] else ""
     text += f": {entry['cost']}" if "cost" in entry else ""
     return f"{text}. {entry['advice']}" if "advice" in entry else text
 

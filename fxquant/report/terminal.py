@@ -68,7 +68,15 @@ def _ops(rows: list[Row], expand: bool) -> Table:
         key = (
             row.name
             if expand
-            else (_generic(row.name), row.op, row.status, row.pattern, row.reason, row.source)
+            else (
+                _generic(row.name),
+                row.op,
+                row.status,
+                row.pattern,
+                row.reason,
+                row.source,
+                row.ran,
+            )
         )
         blocks.setdefault(key, []).append(row)
     lines = []
@@ -78,7 +86,7 @@ def _ops(rows: list[Row], expand: bool) -> Table:
             if others
             else first.name
         )
-        status = plain(first.status, _STYLES[first.status])
+        status = plain(first.status + ", not run" * (first.ran is False), _STYLES[first.status])
         lines.append(
             (
                 name,

@@ -183,7 +183,8 @@ class Recorder:
         name = node.args[1] if node.target is getattr else _name_of(node)
         is_tensor = facts(node).value_type in (ValueType.TENSOR, ValueType.TENSORS)
         is_derived = name in _VALUE_READS or not self.from_values.isdisjoint(node.all_input_nodes)
-        if is_tensor or (is_derived and name not in _METADATA):
+        ends_count = any(map(_counts, node.all_input_nodes))  # which is a test of identity
+        if is_tensor or (is_derived and (ends_count or name not in _METADATA)):
             self.from_values.add(node)
 
     def last_node(self) -> fx.Node:
@@ -242,3 +243,9 @@ def _writes_to_constant(node: fx.Node) -> bool:
 
 
 keep_version_1_names(globals())
+
+
+def _counts(node: fx.Node) -> bool:
+    """Whether it is an iterator over a range."""
+    functions = [getattr(each.target, "function", None) for each in (node, *node.all_input_nodes)]
+    return functions == [iter, range]

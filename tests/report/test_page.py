@@ -167,7 +167,9 @@ def test_the_filter_narrows_takes_words_and_steps_through(page, pages):
     assert page.selected == "features.denseblock1.denselayer3.conv2"
     page.press(*[Keys.ARROW_UP] * 3)
     assert page.selected == "features.denseblock1.denselayer6.conv2"
-    page.press("?", Keys.ENTER)
+    page.one("#canvas").send_keys(Keys.ARROW_LEFT, Keys.ARROW_LEFT, Keys.ARROW_LEFT)
+    assert page.selected == "features.denseblock1"
+    page.press("/", "?", Keys.ENTER)
     assert not page.all(".row")
 
 
@@ -234,15 +236,16 @@ def test_no_figure_leaves_the_page_blank(page, prepared):
     page.open(fxquant.inspect(prepared).to_html(None, fxquant.Comparison(layers, math.nan)))
     assert "not finite" in page.one("#verdict").text and len(page.all(".op.ruined")) == 2
     page.open(dataclasses.replace(fxquant.inspect(prepared), ops=[]).to_html())
+    page.one("input[value=table]").click()
     assert page.one("#count").text == "0 ops"
 
 
 def test_names_stay_text_and_folders_are_left_out(page, prepared):
     report = fxquant.inspect(prepared)
-    report.summary["notes"] += ["See /home/a b/net.py:3 and C:\\Users\\c\\d.toml, 1/510 or a/b.c."]
+    report.summary["notes"] += ["See /home/a b/net.py:3 and C:\\Users\\c\\d.npy, a / b / c or a/b."]
     page.open(text := report.to_html(None, fxquant.compare(prepared, [images()])))
     assert os.path.dirname(__file__) not in text
-    assert "See net.py:3 and d.toml, 1/510 or a/b.c." in page.one("#summary").text
+    assert "See net.py:3 and d.npy, a / b / c or a/b." in page.one("#summary").text
     page.one(".op.float").click()
     assert "no int8 bilinear resize" in page.one("#details").text
     page.all(".op")[-1].click()

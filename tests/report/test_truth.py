@@ -112,3 +112,44 @@ def test_no_share_is_rounded_to_all_or_none_and_no_list_is_cut_unsaid():
     shares = [wording.percent(each) for each in (0, 1e-9, 0.9996, 1 - 1e-9, 1)]
     assert shares == ["0.0%", "<0.1%", "99.9%", "99.9%", "100.0%"]
     assert wording.tally(dict.fromkeys("abcdefgh", 1)).endswith("1 f and 2 more")
+
+
+@pytest.mark.parametrize("place", ["inner.first", "inner", ""])
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_hooks_work_is_listed_as_float(place, register):
+    def hook(module, inputs, *output):
+        x = output[0] if output else inputs[0]
+        return x + (x[:, :4] @ x.new_ones(4, 1000)).tanh().mean()
+
+    getattr((model := nested()).get_submodule(place), register)(hook)
+    report = fxquant.inspect(model, X)
+    assert [row.macs for row in report.ops if row.op == "matmul"] == [8000]
+    assert report.summary["int8_mac_share"] == 384 / 8384
+
+
+def test_complex_ops_and_searches_are_listed_and_queries_are_not():
+    def body(m, x):
+        y = torch.fft.irfft(torch.fft.rfft(m.layer(x)) * 2)
+        with torch.inference_mode():
+            return y.argmax(1)
+
+    kinds = [row.op for row in fxquant.inspect(Net(body, layer=nn.Linear(8, 8)), X).ops]
+    assert kinds == ["linear", "fft_rfft", "mul", "fft_irfft", "argmax"]
+
+
+def test_a_loop_on_a_value_is_a_break_and_feeds_what_follows():
+    def body(m, x):
+        for _ in range(int(x.abs().max().item()) + 1):
+            x = m.first(x).tanh()
+        return m.last(x.exp() if x.shape[0] > 5 else x)
+
+    report = fxquant.inspect(Net(body, first=nn.Linear(8, 8), last=nn.Linear(8, 8)), X)
+    rows = {row.name: row for row in report.ops}
+    assert "tensor's value" in report.summary["python_forwards"][0]["reason"]
+    assert "tanh" in rows["last"].inputs and rows["tanh"].ran and rows["exp"].ran is False
+
+
+def test_a_dynamic_layers_input_is_a_boundary():
+    model = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8))
+    report = fxquant.inspect(model, X, config=fxquant.Config(dynamic_activations=True))
+    assert [each["boundary_elements"] for each in report.summary["islands"]] == [128]

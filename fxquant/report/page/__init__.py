@@ -19,12 +19,12 @@ from fxquant.tuning.outcome import Outcome, figures, step_cells
 _SCRIPTS = ("elements.js", "folding.js", "rows.js", "views.js", "overview.js", "page.js")
 _SHOWN = (
     *("name", "op", "status", "pattern", "inputs", "group", "island", "quantizers", "weight"),
-    *("weight_count", "macs", "shape", "boundary_elements", "advice"),
+    *("weight_count", "macs", "shape", "boundary_elements", "advice", "ran"),
 )
 _TITLES = {"profile": "Where a QAT step's time goes", "benchmark": "Speed on this machine"}
+# A folder's name may hold single spaces between its words.
 _FOLDERS = re.compile(
-    r"(?<![\w.<])(?:[A-Za-z]:)?[\\/]+(?:[^\\/:\n]+[\\/]+)+?"
-    r"(?=[^\\/:\n]+\.(?:py|ipynb|toml|json|onnx|xml|pte?)\b)"
+    r"(?<![\w.<])(?:[A-Za-z]:)?[\\/]+(?:[^\s\\/:'\",]+(?: [^\s\\/:'\",]+)*[\\/]+)+"
 )
 
 

@@ -31,6 +31,7 @@ function addButton(parent, className, text, onclick) {
 }
 
 const whole = number => number?.toLocaleString("en");
+const countOf = ops => `${whole(ops.length)} op${ops.length === 1 ? "" : "s"}`;
 const decibels = number => Number.isFinite(number) ? `${number.toFixed(1)} dB` : "not finite";
 const harm = db => db === undefined || db >= NOISY_DB ? null : db >= RUINED_DB ? "noisy" : "ruined";
 

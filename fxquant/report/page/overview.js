@@ -18,7 +18,7 @@ function showDamage({output_db: output, layers}) {
   const verdict = {ruined: "quantization ruins it", noisy: "check your metric"}[level] ?? "no sign of a collapse";
   section.hidden = false;
   add(section, "p", {id: "verdict", class: level ?? "quantized"}, `Output SQNR ${decibels(output)}: ${verdict}`);
-  add(section, "p", {class: "faint"}, "The noisiest layers, each quantized alone:");
+  if (layers.length) add(section, "p", {class: "faint"}, "The noisiest layers, each quantized alone:");
   const worst = layers.map(layer => [layer.alone_db ?? -Infinity, layer]).sort(([a], [b]) => (a > b) - (a < b));
   for (const [db, layer] of worst.slice(0, WORST_SHOWN)) {
     const button = addButton(section, "damage", null, () => layer.op && goTo(layer.op));
@@ -69,7 +69,7 @@ function showDetails(node) {
     ["SQNR", noise && `${decibels(noise.alone_db)} alone, ${decibels(noise.accumulated_db)} accumulated`],
     ["Worst layer", node.children && node.decibels !== undefined && [members.find(op => op.decibels === node.decibels)]],
     ["Input clipped", noise && noise.clipped !== null && percent(noise.clipped)],
-    ["Op", node.op && `${node.op}, ${node.status}`],
+    ["Op", node.op && `${node.op}, ${node.status}${node.ran === false ? ", not run by the example" : ""}`],
     ["Ops", counts?.join(", ")],
     ["Source", node.source],
     ["Reason", node.reason, "wide"],

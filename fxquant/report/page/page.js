@@ -6,7 +6,7 @@ const statusBoxes = [...controls.elements.status];
 let matches = ops;
 
 function matching() {
-  const words = filter.value.toLowerCase().split(/\s+/).filter(Boolean);
+  const words = filter.value.toLowerCase().split(/[\s*]+/).filter(Boolean);
   const statuses = statusBoxes.filter(box => box.checked).map(box => box.value);
   return ops.filter(op => {
     op.words ??= [op.name, op.op, op.status, op.pattern, op.reason, op.source, op.tag].join(" ").toLowerCase();
@@ -31,15 +31,18 @@ function update() {
 function select(node) {
   state.selected = node;
   const place = matches.indexOf(node), isNarrowed = matches.length < ops.length;
-  const count = `${isNarrowed ? `${whole(matches.length)} of ` : ""}${whole(ops.length)} ops`;
+  const count = `${isNarrowed ? `${whole(matches.length)} of ` : ""}${countOf(ops)}`;
   byId("count").textContent = isNarrowed && place >= 0 ? `${count}, at ${whole(place + 1)}` : count;
   showDetails(node);
   scrollToLine(lineOf(node));
 }
 
+// A filter keeps the way to its matches open.
+const canFold = node => node.children && matches.length === ops.length;
+
 function activate(node) {
   state.selected = node;
-  if (!node.children) return select(node);
+  if (!canFold(node)) return select(node);
   node.isOpen = !node.isOpen;
   update();
 }
@@ -98,8 +101,8 @@ canvas.onkeydown = event => {
   if (event.key in moves && last >= 0) select(shown.lines[Math.max(0, Math.min(last, moves[event.key]))].node);
   else if (!isGraph || !node) return;
   else if (["Enter", " "].includes(event.key)) activate(node);
-  else if (event.key === "ArrowRight" && node.children && !node.isOpen) activate(node);
-  else if (event.key === "ArrowLeft" && node.isOpen) activate(node);
+  else if (event.key === "ArrowRight" && canFold(node) && !node.isOpen) activate(node);
+  else if (event.key === "ArrowLeft" && canFold(node) && node.isOpen) activate(node);
   else if (event.key === "ArrowLeft" && node.parent !== root) select(node.parent);
   else return;
   event.preventDefault();
@@ -117,7 +120,7 @@ canvas.onscroll = window.onresize = drawRows;
 // The browser restores no control by itself, so that they cannot disagree with the view.
 window.onpagehide = () => history.replaceState({
   ...state,
-  selected: state.selected?.index,
+  selected: (state.selected?.ops?.[0] ?? state.selected)?.index,
   words: filter.value,
   view: controls.elements.view.value,
   statuses: statusBoxes.map(box => box.checked),

@@ -49,7 +49,7 @@ function graphView(root, kept) {
     if (node.children) {
       row.setAttribute("aria-expanded", isOpen(node));
       if (isOpen(node)) row.classList.remove("noisy", "ruined");
-      const size = [node.repeats && `×${node.repeats}`, `${whole(node.ops.length)} ops`];
+      const size = [node.repeats && `×${node.repeats}`, countOf(node.ops)];
       add(row, "span", {class: "kind"}, [damage, ...size].filter(Boolean).join(" · "));
       const mix = add(row, "span", {class: "mix"});
       STATUSES.forEach((status, i) => add(mix, "i", {class: status}).style.flexGrow = node.counts[i]);
@@ -74,7 +74,7 @@ const COLUMNS = [
   {title: "values", text: op => whole(values(op)), key: op => -values(op) || undefined, isNumber: true},
   {title: "reason", text: op => op.reason, key: op => op.rank},
   {title: "source", text: op => op.source},
-].filter(column => ops.some(column.text));
+].filter((column, index) => !index || ops.some(column.text));
 const alphabet = new Intl.Collator("en", {numeric: true});
 
 function sorted(members) {
