@@ -1,5 +1,6 @@
 """Functions that torch's exporter gets wrong on inputs which no check would draw."""
 
+import onnx
 import pytest
 import torch
 import torch.nn.functional as F
@@ -44,3 +45,4 @@ def test_a_query_without_keys_gives_zeros(tmp_path):
     exported(function, tmp_path / "m.onnx")
     (result,) = run_onnx(tmp_path / "m.onnx", X)[0]
     assert not result[:, :, :2].any() and result[:, :, 2:].any(-1).all()
+    assert "IsNaN" not in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}

@@ -36,12 +36,22 @@ class SpelledOut(TorchFunctionMode):
         return func(*args, **kwargs) if result is None else result
 
 
-def _attention(*args: Any, **kwargs: Any) -> Tensor | None:
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Tensor | None:
     """Torch gives zeros for a query whose keys are all masked, as in a left-padded batch."""
-    if (mask := args[3] if args[3:] else kwargs.get("attn_mask")) is None:
+    if attn_mask is None:
         return None
-    is_open = mask if mask.dtype is torch.bool else mask != -torch.inf
-    result = F.scaled_dot_product_attention(*args, **kwargs)
+    is_open = attn_mask if attn_mask.dtype is torch.bool else attn_mask != -torch.inf
+    if attn_mask.dtype is torch.bool:  # for which the exporter would test each score for NaN
+        zeros = torch.zeros_like(is_open, dtype=query.dtype)
+        attn_mask = zeros.masked_fill(~is_open, torch.finfo(query.dtype).min)
+    result = F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
     return result.masked_fill(~is_open.any(-1, keepdim=True), 0)
 
 
