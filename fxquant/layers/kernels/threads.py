@@ -3,11 +3,12 @@
 import ctypes
 import functools
 import importlib
-import importlib.util
+import importlib.metadata
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from fxquant.errors import FallbackWarning, first_line, warn
 from fxquant.layers.kernels import launch, sizes
@@ -16,6 +17,7 @@ from fxquant.util import torch_private
 
 # A model whose tensors are all smaller is not worth the seconds that compiling takes.
 least_values = 1 << 13
+_OLDEST_NUMBA = "0.68"  # an older one may be there for another package's sake
 _VALUES_PER_THREAD = 1 << 15  # as in torch
 _DTYPES = {
     torch.float32: sizes.FLOAT32,
@@ -65,9 +67,10 @@ def _in_parallel() -> Any:
 
 @functools.cache
 def _can_run() -> bool:
-    if not importlib.util.find_spec("numba") or not hasattr(
-        torch_private.native_library(), "GOMP_parallel"
-    ):
+    found = (each.version for each in importlib.metadata.distributions(name="numba"))
+    if TorchVersion(next(found, "0")) < _OLDEST_NUMBA:
+        return False
+    if not hasattr(torch_private.native_library(), "GOMP_parallel"):
         return False
     try:
         _compiled("round_activation", torch.float32)
