@@ -16,7 +16,7 @@ _MOST_STEPS = 1.0
 def has_passthrough_rules(parts: Parts) -> bool:
     variants = (variant for region in parts.regions.values() for variant in region.variants)
     graphs = (variant.program.graph for variant in variants if variant.program)
-    return any("kept_by" in node.kwargs for graph in graphs for node in graph.nodes)
+    return any(node.kwargs.get("kept_by") for graph in graphs for node in graph.nodes)
 
 
 class PassthroughWatch:
@@ -29,7 +29,7 @@ class PassthroughWatch:
         self, attribute: str, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any
     ) -> None:
         x = args[0]
-        if self.problem or "kept_by" not in kwargs or not isinstance(x, Tensor):
+        if self.problem or not kwargs.get("kept_by") or not isinstance(x, Tensor):
             return
         assert isinstance(module, Quantizer | FixedQuantizer)
         if not (x.is_floating_point() and x.numel()) or (qparams := module.qparams()) is None:

@@ -1,6 +1,7 @@
-"""What several back ends read from a captured graph."""
+"""What several back ends need for a captured graph."""
 
-from torch import fx
+import torch
+from torch import Tensor, fx
 
 from fxquant.deployment.labels import CUSTOM, LABEL
 
@@ -8,3 +9,24 @@ from fxquant.deployment.labels import CUSTOM, LABEL
 def label_of(node: fx.Node) -> str | None:
     """The name of the op that a node is part of, if the plan runs that op in integers."""
     return node.meta.get(CUSTOM, {}).get(LABEL)
+
+
+def plain_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if enable_gqa:
+        k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = scores.new_ones(scores.shape[-2:]).tril().bool()
+    if attn_mask is not None:
+        is_boolean = attn_mask.dtype is torch.bool
+        scores = scores.masked_fill(~attn_mask, -torch.inf) if is_boolean else scores + attn_mask
+    return scores.softmax(-1) @ v

@@ -1,1 +1,1 @@
-"""The fxquant-inspect command."""
+"""The commands: fxquant-inspect here, and fxquant-quantize in its folder."""

@@ -24,15 +24,21 @@ _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 
 
 def load_model(
-    spec: str, arguments: Sequence[str], weights: str | None, allow_pickle: bool
+    spec: str,
+    arguments: Sequence[str],
+    weights: str | None,
+    allow_pickle: bool,
+    is_pretrained: bool = False,
 ) -> nn.Module:
-    keywords = dict(map(_keyword, arguments))
+    """With ``is_pretrained``, a name that stands for certain weights brings them along."""
+    keywords = keywords_of(arguments)
     source, _, name = spec.rpartition(":")
+    hubs = _HUBS | _PRETRAINED if is_pretrained and not weights else _HUBS
     try:
         if user_path(spec).is_file() and not spec.endswith(".py"):
             model = _unpickled(spec, allow_pickle)
         elif source.lower() in _HUBS:
-            model = _HUBS[source.lower()](name, keywords)
+            model = hubs[source.lower()](name, keywords)
         elif source and name:
             model = _from_code(source, name, keywords)
         else:
@@ -57,6 +63,10 @@ def load_model(
     return model
 
 
+def keywords_of(arguments: Sequence[str]) -> dict[str, Any]:
+    return dict(map(_keyword, arguments))
+
+
 def _keyword(text: str) -> tuple[str, object]:
     key, equals, value = text.partition("=")
     if not equals or not key.strip().isidentifier():
@@ -70,14 +80,14 @@ def _keyword(text: str) -> tuple[str, object]:
         return key.strip(), value
 
 
-def _package(name: str) -> ModuleType:
+def package(name: str) -> ModuleType:
     if importlib.util.find_spec(name) is None:
         raise ModelError(f"The package {name} is not installed. Run pip install {name}.")
     return importlib.import_module(name)
 
 
 def _from_torchvision(name: str, keywords: dict[str, Any]) -> nn.Module:
-    models = _package("torchvision").models
+    models = package("torchvision").models
     if name.lower() not in models.list_models():
         raise ModelError(
             f"torchvision has no model '{name}'. {suggest(name, models.list_models())}"
@@ -89,18 +99,21 @@ def _from_torchvision(name: str, keywords: dict[str, Any]) -> nn.Module:
 
 
 def _from_timm(name: str, keywords: dict[str, Any]) -> nn.Module:
-    timm = _package("timm")
+    timm = package("timm")
     if not timm.is_model(name):
         raise ModelError(f"timm has no model '{name}'. {suggest(name, timm.list_models())}")
     return timm.create_model(name, **keywords)
 
 
-def _from_hub(name: str, keywords: dict[str, Any]) -> nn.Module:
-    """A report needs only the architecture, so only the config is fetched."""
-    transformers = _package("transformers")
+def _from_hub(name: str, keywords: dict[str, Any], has_weights: bool = False) -> nn.Module:
+    """A report needs only the architecture, for which the config is enough."""
+    transformers = package("transformers")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **keywords)
     config.use_cache = False
     cls = getattr(transformers, (config.architectures or [""])[0], None)
+    if has_weights:
+        loader = cls or transformers.AutoModel
+        return loader.from_pretrained(name, config=config, dtype=torch.float32)
     return cls(config) if cls else transformers.AutoModel.from_config(config)
 
 
@@ -108,6 +121,10 @@ _HUBS: dict[str, Callable[[str, dict[str, Any]], nn.Module]] = {
     "torchvision": _from_torchvision,
     "timm": _from_timm,
     "hf": _from_hub,
+}
+_PRETRAINED: dict[str, Callable[[str, dict[str, Any]], nn.Module]] = {
+    "timm": lambda name, keywords: _from_timm(name, {"pretrained": "." in name} | keywords),
+    "hf": lambda name, keywords: _from_hub(name, keywords, has_weights=True),
 }
 
 
@@ -167,7 +184,7 @@ def _unpickled(path: str, is_allowed: bool) -> Any:
 def _load_weights(model: nn.Module, path: str) -> None:
     try:
         if path.endswith(".safetensors"):
-            _package("safetensors")
+            package("safetensors")
             state = importlib.import_module("safetensors.torch").load_file(user_path(path))
         else:
             state = torch.load(user_path(path), map_location="cpu", weights_only=True)

@@ -16,7 +16,7 @@ from fxquant.deployment.execution import warn_of_float_layers
 from fxquant.deployment.expectation import Expectation
 from fxquant.deployment.exporters import alone
 from fxquant.deployment.lowered import Lowered, compile_checked
-from fxquant.deployment.protocol import BackendJob
+from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
 from fxquant.deployment.registry import Installed
 from fxquant.deployment.state_axes import with_free_state
 from fxquant.errors import ExportError, ModelError
@@ -42,6 +42,8 @@ def export(
     output_names: Sequence[str] | Literal["auto"] | None = None,
     opset: int | None = None,
     method: str = "forward",
+    integer_io: bool = False,
+    channels_last: bool = False,
     **options: Any,
 ) -> None:
     """Write a converted model, once the file has been run and compared with it.
@@ -60,6 +62,8 @@ def export(
             field names of what the model returns.
         opset: ONNX's operator set, from 17 to 23. By default 21.
         method: The method to write in place of the forward.
+        integer_io: Take and give codes in place of floats. The file says how they are scaled.
+        channels_last: Take and give each float tensor of four axes as NHWC.
         options: Any that the back end of another package declares.
 
     Raises:
@@ -77,8 +81,29 @@ def export(
         >>> folder = pathlib.Path(tempfile.mkdtemp())
         >>> fxquant.export(fxquant.convert(prepared), folder / "model.onnx", x, dynamic_batch=True)
     """
+    flags = {
+        "dynamic_batch": dynamic_batch,
+        "dynamic_size": dynamic_size,
+        "test_vectors": test_vectors,
+        "integer_io": integer_io,
+        "channels_last": channels_last,
+        "metadata": metadata and _checked_metadata(metadata),
+    }
+    names = {"dynamic_axes": dynamic_axes, "input_names": input_names, "output_names": output_names}
+    options |= {name: v for name, v in (names | {"opset": opset}).items() if v is not None}
+    write(converted, files.user_path(path), example_inputs, method, options, flags)
+
+
+def write(
+    converted: nn.Module,
+    path: Path,
+    example_inputs: Any,
+    method: str,
+    options: Mapping[str, Any],
+    flags: Mapping[str, Any],
+) -> tuple[Runner | None, Call]:
+    """``export``. Returns what runs the file, if anything does, and the example as it takes it."""
     (parts, inner), example = entry.locate(converted, "export"), _call_of(example_inputs)
-    path = files.user_path(path)
     installed = registry.for_file(path, parts.target)
     model = parts.root
     if not installed.backend.holds_model:
@@ -93,17 +118,9 @@ def export(
         )
     with alone():
         expected = Expectation(model, example)
-    flags = {
-        "dynamic_batch": dynamic_batch,
-        "dynamic_size": dynamic_size,
-        "test_vectors": test_vectors,
-        "metadata": metadata and _checked_metadata(metadata),
-    }
     declared = installed.backend.options
-    names = {"dynamic_axes": dynamic_axes, "input_names": input_names, "output_names": output_names}
-    options |= {name: v for name, v in (names | {"opset": opset}).items() if v is not None}
-    options |= {name: v for name, v in flags.items() if v or (v is False and name in declared)}
-    options = registry.checked_options(installed, options, path)
+    chosen = {name: v for name, v in flags.items() if v or (v is False and name in declared)}
+    options = registry.checked_options(installed, {**options, **chosen}, path)
     try:
         if not path.parent.is_dir() or path.is_dir():
             raise ExportError(f"{path} cannot be written. Name a file in a folder that exists.")
@@ -115,12 +132,13 @@ def export(
             if not installed.backend.holds_model:
                 expected.complete()
                 expected.follow_state(())
-            _write_checked(installed, _job(model, expected, options), expected, place)
+            run = _write_checked(installed, _job(model, expected, options), expected, place)
             warn_if_ruined(model, example, expected.is_stateless)
     except OSError as error:
         raise ExportError(
             f"{path} cannot be written: {error.strerror or error}. Choose another name or place."
         ) from error
+    return run, expected.example
 
 
 def lower(converted: nn.Module, example_inputs: Any, *, method: str = "forward") -> nn.Module:
@@ -214,7 +232,7 @@ def _checked_metadata(metadata: object) -> dict[str, str]:
 
 def _write_checked(
     installed: Installed, job: BackendJob, expected: Expectation, place: Path
-) -> None:
+) -> Runner | None:
     try:
         run = installed.backend.write(job, place)
     except ExportError:
@@ -224,15 +242,17 @@ def _write_checked(
     if not place.is_file():
         raise ExportError(f"The back end {installed.name} wrote no {place.name}. Fix it.")
     if run is None and not expected.example.captures:
-        return  # it holds the model itself, not a graph of it
+        return None  # it holds the model itself, not a graph of it
     expected.refuse_what_no_graph_holds(is_file=True)
     if run is None:
         gaps = [f"the back end {installed.name} cannot run it here, so nothing was compared"]
     else:
-        gaps = check_agreement(expected, on_tensors(run), place.name)
+        steps = run.output_steps if isinstance(run, KnownRunner) else ()
+        gaps = check_agreement(expected, on_tensors(run), place.name, steps)
     notes.warn_of_gaps(place.name, gaps)
     if job.options.get("dynamic_size") and not any(set(free) - {0} for free in job.dynamic_axes):
         notes.warn_of_idle_dynamic_size(place.name)
     warn_of_float_layers(job, installed.backend, run)
     notes.warn_of_left_out(place.name, expected.left_out())
     notes.warn_of_lost_writes(place.name, expected.written_arguments())
+    return run

@@ -40,10 +40,15 @@ def on_tensors(run: Runner) -> Deployed:
     return lambda call: run([tensor.clone() for tensor in call.tensors])
 
 
-def check_agreement(expected: Expectation, deployed: Deployed, runtime: str) -> list[str]:
-    """Raise ``ExportError`` unless the two agree. Return a sentence for each thing not compared."""
+def check_agreement(
+    expected: Expectation, deployed: Deployed, runtime: str, output_steps: Sequence[float] = ()
+) -> list[str]:
+    """Raise ``ExportError`` unless the two agree. Return a sentence for each thing not compared.
+
+    ``output_steps`` are those to which the runtime was asked to round its outputs.
+    """
     notes.warn_of_lost_quantizers(runtime, expected.lost_quantizers())  # it may explain a fault
-    check = _Check(expected, deployed, runtime)
+    check = _Check(expected, deployed, runtime, output_steps)
     with torch.no_grad():
         check.same_size()
         for capture in expected.example.captures[-1:]:
@@ -52,7 +57,10 @@ def check_agreement(expected: Expectation, deployed: Deployed, runtime: str) -> 
 
 
 class _Check:
-    def __init__(self, expected: Expectation, deployed: Deployed, runtime: str) -> None:
+    def __init__(
+        self, expected: Expectation, deployed: Deployed, runtime: str, output_steps: Sequence[float]
+    ) -> None:
+        self.output_steps = output_steps
         self.expected, self.simulation = expected, expected.simulation
         self.deployed, self.runtime = deployed, runtime
         self.compared: set[int] = set()  # the outputs on which a fault would have shown
@@ -212,6 +220,8 @@ class _Check:
             else y
             for x, y in zip(wanted, got, strict=True)
         ]
+        for index, scale in enumerate(self.output_steps):
+            got[index] = tolerance.without_rounding(wanted[index], got[index], scale)
         verdicts = [tolerance.judge(x, y, x, [x], True) for x, y in zip(wanted, got, strict=True)]
 
         def outputs(result: Result | None) -> list[Tensor]:

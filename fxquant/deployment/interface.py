@@ -52,14 +52,17 @@ def output_names(value: Any, example: Call, given: object = None) -> list[str]:
             fixed.update(enumerate(keys, len(paths) + len(fixed)))
         else:
             paths.append(path)
-    count = len(paths)
-    names = [f"output_{index}" for index in range(count)] if count > 1 else ["output"] * count
+    names = default_output_names(len(paths))
     if isinstance(given, str) and given == "auto":
         has_word = [any(isinstance(part, str) for part in path) for path in paths]
         names = [_joined(p) if own else n for p, own, n in zip(paths, has_word, names, strict=True)]
     else:
         names = _renamed(list(map(GuessedName, names)), given, "output")
     return _merged(names, fixed) + [f"next_state.{path}" for path in example.state]
+
+
+def default_output_names(count: int) -> list[str]:
+    return [f"output_{index}" for index in range(count)] if count > 1 else ["output"] * count
 
 
 def refuse_namesakes(names: Sequence[str]) -> None:

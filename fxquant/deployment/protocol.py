@@ -37,7 +37,9 @@ class KnownRunner:
     """A ``Runner`` of a built-in back end, which knows its kernels."""
 
     run: Runner
-    kernels: Sequence[Kernel]
+    kernels: Sequence[Kernel] | None
+    # For each output that the file gives as codes, their scale. The model may not round it.
+    output_steps: Sequence[float] = ()
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self.run(inputs)
@@ -145,6 +147,8 @@ class Backend(abc.ABC):
         rounding_modes: Those that its targets may have.
         holds_model: Its files store ``job.model`` itself, not a graph. It then gets the model and
             the example as they are: in bfloat16, with a cache, and with state in any place.
+        is_emulated: What runs its files here has the device's numbers but not its speed, so
+            nothing times it.
 
     Example:
         >>> import torch, fxquant
@@ -162,6 +166,7 @@ class Backend(abc.ABC):
     extra: ClassVar[str | None] = None
     rounding_modes: ClassVar[tuple[str, ...]] = ("half_even",)
     holds_model: ClassVar[bool] = False
+    is_emulated: ClassVar[bool] = False
 
     @abc.abstractmethod
     def write(self, job: BackendJob, path: Path) -> Runner | None:

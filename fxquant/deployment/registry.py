@@ -81,6 +81,13 @@ def for_file(path: Path, target: Target) -> Installed:
     raise ExportError(f"{path}: no format has the suffix '{path.suffix}'. {suggest(suffix, known)}")
 
 
+def target_for(path: Path) -> str:
+    """The built-in target that a file's suffix stands for."""
+    writers = [e for e in _all() if e.is_built_in and path.suffix.lower() in e.backend.suffixes]
+    writers.sort(key=lambda each: not each.backend.portable_suffixes)
+    return writers[0].name if writers else "onnxruntime"
+
+
 def checked_options(
     installed: Installed, given: Mapping[str, object], path: Path
 ) -> dict[str, object]:

@@ -42,6 +42,13 @@ def is_close(wanted: Tensor, got: Tensor) -> bool:
     return wanted.shape == got.shape and not judge(wanted, got, wanted, [wanted], True).faults
 
 
+def without_rounding(wanted: Tensor, got: Tensor, step: float) -> Tensor:
+    """``got``, less the error that rounding ``wanted`` to that step would explain."""
+    if not step or wanted.shape != got.shape:
+        return got
+    return got - ((wanted / step).round() * step - wanted)
+
+
 def judge(
     wanted: Tensor, got: Tensor, centre: Tensor, runs: Sequence[Tensor], is_early: bool
 ) -> Verdict:

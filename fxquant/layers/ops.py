@@ -95,31 +95,39 @@ class Gated(Stored, nn.Module):
     def forward(self, x: Tensor, gate: nn.Module) -> Tensor:
         if not isinstance(gate, Quantizer):  # converted
             return x * gate(GATES[self.kind](x))
-        if activations.takes(x) and not gate.switches.is_held_off:
+        top = (gate.format.fixed_range or (0, 1))[1]  # the fast kernels know only 1
+        if top == 1 and activations.takes(x) and not gate.switches.is_held_off:
             return _FusedGate.apply(x, self.kind, gate.switches.own("values"))
         if (quantizing := gate.switches.read()[0]) is False or not x.is_floating_point():
             return getattr(F, self.kind)(x)
         # Its sigmoid may differ from torch's in the last bit, and eval mode must be exact.
-        is_fast = quantizing is True and gate.training and threads.takes(x)
-        return (_CpuGate if is_fast else _RoundedGate).apply(x, self.kind, quantizing)
+        if top == 1 and quantizing is True and gate.training and threads.takes(x):
+            return _CpuGate.apply(x, self.kind)
+        return _RoundedGate.apply(x, self.kind, quantizing, top)
 
 
-class _RoundedGate(torch.autograd.Function):
+class _Gate(torch.autograd.Function):
+    """Has the gradient of the op without rounding."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kind: str, quantizing: Flag) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        backward = getattr(torch.ops.aten, f"{ctx.kind}_backward")
+        return backward(grad, *ctx.saved_tensors), None, None, None
+
+
+class _RoundedGate(_Gate):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: str, quantizing: Flag, top: float) -> Tensor:
         ctx.save_for_backward(x)
         ctx.kind = kind
-        gate, step = GATES[kind](x.float()), _GATE_STEP
-        if quantizing is True:
-            return gate.div_(step).round_().mul_(step).mul_(x).to(x.dtype)
-        return select(quantizing, (gate / step).round_().mul_(step), gate).mul_(x).to(x.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return getattr(torch.ops.aten, f"{ctx.kind}_backward")(grad, *ctx.saved_tensors), None, None
+        gate, step = GATES[kind](x.float()), top * _GATE_STEP
+        steps = (gate.div_(step) if quantizing is True else gate / step).round_()
+        rounded = (steps if top == 1 else steps.clamp_max_(255)).mul_(step)
+        rounded = rounded if quantizing is True else select(quantizing, rounded, gate)
+        return rounded.mul_(x).to(x.dtype)
 
 
-class _FusedGate(_RoundedGate):
+class _FusedGate(_Gate):
     @staticmethod
     def forward(ctx: Any, x: Tensor, kind: str, switches: Any) -> Tensor:
         ctx.save_for_backward(x)
@@ -127,9 +135,9 @@ class _FusedGate(_RoundedGate):
         return activations.gated(x, kind, switches)
 
 
-class _CpuGate(_RoundedGate):
+class _CpuGate(_Gate):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, kind: str, quantizing: Flag) -> Tensor:
+    def forward(ctx: Any, x: Tensor, kind: str) -> Tensor:
         ctx.save_for_backward(x)
         ctx.kind = kind
         return on_cpu.gated(x, kind, _GATE_STEP)

@@ -129,6 +129,7 @@ class Quantizer(State):
 
         ``channel_axis`` is given if the layers after this one make up for smoothing.
         ``kept_by`` names a layer whose rule says that its result, ``x``, has this scale already.
+        It is empty after an op whose kernel keeps the scale. Neither result moves the range.
         ``is_spent`` if no other op reads ``x``, which may then be overwritten.
         """
         if not (isinstance(x, Tensor) and x.numel()):

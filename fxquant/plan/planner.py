@@ -68,6 +68,12 @@ def _site_of(node: fx.Node) -> str | None:
     return " ".join([*kinds, facts(node).name]) if kinds else None
 
 
+def _blends(node: fx.Node) -> bool:
+    """Whether an op that passes a scale on makes new values, which its kernel rounds to that."""
+    op = op_of(node)
+    return op.kind == "interpolate" and op.options["mode"] not in ("nearest", "nearest-exact")
+
+
 def _lacks_quantizer(unit: Unit) -> None:
     unit.is_one_kernel, unit.reason = False, Reason.of(ReasonCode.NOT_PREPARED)
 
@@ -267,9 +273,11 @@ class _Planner:
         if node is not unit.last:
             return
         name, is_plain = self._output_name(unit), len(unit.nodes) == 1 + len(unit.folds)
-        if unit.support.gated:
+        if unit.support.gated and unit.precision and (unit.precision.activation_bits or 0) <= 8:
             self.plan.gates[node] = gate = f"{name.removesuffix('.output')}.gate"
-            self.plan.quantizers[gate] = ActivationFormat.of_gate(self.context.target)
+            self.plan.quantizers[gate] = ActivationFormat.of_gate(
+                self.context.target, op_of(node).kind
+            )
         if not (unit.support.float_output or self.context.can_use(name)):
             _lacks_quantizer(unit)
         # A linear layer's result is often split, and each part is better off with its own scale.
@@ -332,6 +340,8 @@ class _Planner:
         first, *others = map(self.quantized.get, sources)
         if first and all(other == first for other in others):
             self._remember(self.quantized, node, first)
+            if _blends(node):
+                self.plan.edges.setdefault(node, {})[sources[0]] = Edge("reuse", first)
         elif all(source in self.requantizable or source in self.quantized for source in sources):
             self.requantizable.add(node)
 

@@ -88,6 +88,7 @@ class _Rewriter:
                 ):
                     idle.append(new)
             new = self._quantized(node, new) if node in self.plan.outputs else new
+            new = self._rounded_again(node, new)
             self.values[node] = self._restore(new, self.scaling.restored_at_once.get(node))
         for new in reversed(idle):
             if not new.users and new.target is not primitives.require:
@@ -164,6 +165,16 @@ class _Rewriter:
         if node in self.plan.absorbed:
             options["clamp"] = clamp_limits(node)
         return self._round(node, value, self.plan.outputs[node], **options)
+
+    def _rounded_again(self, node: fx.Node, value: fx.Node) -> fx.Node:
+        """A passthrough op has an edge only if it makes new values on its input's steps."""
+        verdict = self.plan.verdicts.get(node)
+        if verdict is None or verdict.status != "passthrough":
+            return value
+        for source, edge in self.plan.edges.get(node, {}).items():
+            if edge.action == "reuse" and (node, source) not in self.scaling.restored_for_op:
+                return self._call(self.quantizers[edge.quantizer], value, kept_by="")
+        return value
 
     def _replacement(self, node: fx.Node, inputs: dict[fx.Node, fx.Node]) -> fx.Node:
         op, name = op_of(node), facts(node).name

@@ -42,10 +42,11 @@ class ActivationFormat(Stored):
         return cls(codes, fixed_range, precision.learn_ranges and fixed_range is None)
 
     @classmethod
-    def of_gate(cls, target: Target) -> Self:
-        """For the sigmoid inside a SiLU, and the like."""
+    def of_gate(cls, target: Target, kind: str) -> Self:
+        """For the sigmoid inside a SiLU, and the like. ``kind`` is the gated op's."""
+        own = target.support("sigmoid", {}).fixed_range if kind == "silu" else None
         dtype = IntegerType(8, target.signed_activations)
-        return cls(NumberFormat(dtype, dtype.limits), (0.0, 1.0))
+        return cls(NumberFormat(dtype, dtype.limits), (0.0, own[1] if own else 1.0))
 
     def to_list(self) -> list[Any]:
         return [self.codes.to_list(), self.fixed_range and list(self.fixed_range), self.learned]

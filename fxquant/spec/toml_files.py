@@ -5,10 +5,9 @@ import re
 import tomllib
 from typing import Any
 
-from bs4.dammit import UnicodeDammit
-
 from fxquant.errors import ConfigError
 from fxquant.util.files import FilePath, user_path
+from fxquant.util.text import decoded
 
 MOST_BYTES = 4 << 20
 MOST_LEVELS = 16  # of brackets, and of the parts of a dotted key
@@ -34,9 +33,7 @@ def read_toml(path: FilePath) -> dict[str, Any]:
         raise ConfigError(
             f"{path} is larger than {MOST_BYTES >> 20} MiB, the limit for settings. Check the path."
         )
-    # A byte order mark decides first. Windows-1252 is what Windows editors save as "ANSI".
-    text = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252"]).unicode_markup or ""
-    text = re.sub("\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")  # as a web page has it
+    text = decoded(raw).replace("\N{NO-BREAK SPACE}", " ")  # as a web page has it
     if not text.strip():
         raise ConfigError(f"{path} is empty. Was it saved whole?")
     _check_limits(_STRINGS_AND_COMMENTS.sub(" x ", text), path)

@@ -360,6 +360,7 @@ def decomposed_quantization_ops() -> Any:
 
 SOFTMAX = torch.ops.aten._softmax.default
 TO_COPY = torch.ops.aten._to_copy.default
+BATCH_NORM_IN_EVAL = torch.ops.aten._native_batch_norm_legit_no_training.default
 ASSERT_METADATA = torch.ops.aten._assert_tensor_metadata.default
 PACK_SEQUENCE, PAD_SEQUENCE = torch._pack_padded_sequence, torch._pad_packed_sequence
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import zoo
-from support.checks import calibrated, sqnr
+from support.checks import calibrated, skip_unless_installed, sqnr
 
 import fxquant
 from fxquant.util.values import tensors_in
@@ -14,10 +14,13 @@ def joined(value):
 
 
 @pytest.mark.parametrize("name", ["lite_segmenter", "tiny_yolo", "nested_u", "lenet", "vit"])
-@pytest.mark.parametrize("target", ["onnxruntime", "openvino", "xnnpack", "x86", "reference"])
+@pytest.mark.parametrize(
+    "target",
+    ["onnxruntime", "openvino", "xnnpack", "x86", "reference", "litert", "qnn", "tensorrt"],
+)
 @torch.no_grad()
 def test_the_runtime_is_as_close_to_float_as_the_simulation(target, name):
-    pytest.importorskip({"openvino": "openvino", "xnnpack": "executorch"}.get(target, "torch"))
+    skip_unless_installed(target)
     model, x = zoo.build(name)
     converted = fxquant.convert(calibrated(model, x, target=target))
     lowered, other = fxquant.lower(converted, x), torch.randn_like(x)

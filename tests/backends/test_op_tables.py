@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Net, calibrated, rows, run_onnx
+from support.checks import Net, calibrated, rows, run_onnx, skip_unless_installed
+from support.tensorrt import assert_explicit_form
 from torch import nn
 
 import fxquant
@@ -25,6 +26,7 @@ FUNCTIONS = {
     "avg_pool": lambda x: F.avg_pool2d(x, 3, 2),
     "max_pool": lambda x: F.max_pool2d(x, 3, 2, 1),
     "interpolate": lambda x: F.interpolate(x, scale_factor=2.0),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"),
     "pad": lambda x: F.pad(x, (1, 2, 0, 1)),
 }
 PAIRS = {
@@ -43,6 +45,8 @@ def claims():
             )
             if entry.support != "float" and kind != "embedding" and not is_variant:
                 yield from ((target.name, kind, after) for after in ("", *entry.after))
+            if "bilinear" in entry.requires.get("mode", ()):
+                yield target.name, "bilinear", ""
 
 
 def copier(gain):
@@ -80,10 +84,6 @@ def model_of(kind, after):
     return Net(body, **layers), (2, WIDTH, 6, 6)
 
 
-def skip_unless_installed(target):
-    pytest.importorskip({"openvino": "openvino", "xnnpack": "executorch"}.get(target, "torch"))
-
-
 @pytest.mark.parametrize(("target", "kind", "after"), list(claims()))
 @torch.no_grad()
 def test_op_runs_in_integers_within_one_step(target, kind, after, tmp_path):
@@ -97,7 +97,11 @@ def test_op_runs_in_integers_within_one_step(target, kind, after, tmp_path):
     simulated = converted(x)
     deployed = RUNNERS[fxquant.Target.named(target).runtime](converted, example, x, tmp_path)
     step = (simulated.max().clamp_min(0) - simulated.min().clamp_max(0)) / 255
-    assert (deployed - simulated).abs().max() <= 1.05 * step
+    errors = (deployed - simulated).abs() / step
+    if target == "qnn":  # each of the HTP's kernels is a step off on about one value in twenty
+        assert errors.max() <= 4.2 and errors.lt(0.5).float().mean() > 0.7
+    else:  # a blend has ties, and steps that are coarser than its result's range would give
+        assert errors.max() <= (2.1 if kind == "bilinear" else 1.05)
 
 
 def on_onnxruntime(converted, example, x, folder):
@@ -169,7 +173,31 @@ def on_reference(converted, example, x, folder):
     return fxquant.lower(converted, example)(x)
 
 
+def on_litert(converted, example, x, folder):
+    from fxquant.backends.litert import writing as litert
+
+    fxquant.export(converted, folder / "m.tflite", example)
+    interpreter = litert.load((folder / "m.tflite").read_bytes())
+    dtypes = [tensor["dtype"].__name__ for tensor in interpreter.get_tensor_details()]
+    assert dtypes.count("float32") == 2  # the input and the output
+    return litert.runner(interpreter)([x])[0]
+
+
+def on_qnn(converted, example, x, folder):
+    """With the CPU fallback off. An op that is not between quantizers would warn."""
+    return fxquant.lower(converted, example)(x)
+
+
+def on_tensorrt(converted, example, x, folder):
+    fxquant.export(converted, folder / "m.onnx", example)
+    assert_explicit_form(folder / "m.onnx")
+    return fxquant.lower(converted, example)(x)
+
+
 RUNNERS = {
+    "litert": on_litert,
+    "qnn": on_qnn,
+    "tensorrt": on_tensorrt,
     "onnxruntime": on_onnxruntime,
     "openvino": on_openvino,
     "xnnpack": on_xnnpack,

@@ -7,11 +7,23 @@ import warnings
 
 import onnx
 import onnxruntime
+import pytest
 import torch
 from torch import nn
 
 import fxquant
 from fxquant.util.values import tensors_in
+
+_PACKAGES = {
+    "openvino": "openvino",
+    "xnnpack": "executorch",
+    "litert": "ai_edge_litert",
+    "qnn": "onnxruntime_qnn",
+}
+
+
+def skip_unless_installed(target):
+    pytest.importorskip(_PACKAGES.get(target, "torch"))
 
 
 def sqnr(wanted, got):

@@ -101,11 +101,47 @@ def onnxruntime_four_bits(float_file: Path, group_size: int) -> Callable[[Tensor
     from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
     nbits.logger.setLevel(logging.ERROR)
-    quantizer = nbits.MatMulNBitsQuantizer(str(_preprocessed(float_file)), block_size=group_size)
+    quantizer = nbits.MatMulNBitsQuantizer(_with_matmuls(float_file), block_size=group_size)
     quantizer.process()
+    graph = quantizer.model.model.graph
+    stored = {tensor.name for tensor in graph.initializer}
+    missed = [
+        n.name for n in graph.node if n.op_type in ("MatMul", "Gemm") and n.input[1] in stored
+    ]
+    assert not missed and "MatMulNBits" in {node.op_type for node in graph.node}, missed
     with tempfile.TemporaryDirectory() as folder:
         quantizer.model.save_model_to_file(path := str(Path(folder, "int4.onnx")))
         return onnx_session(path)
+
+
+def _with_matmuls(float_file: Path) -> Any:
+    """That quantizer takes only a MatMul by a constant, and would leave each Gemm in float."""
+    import onnx_ir as ir
+    import onnx_ir.passes.common
+
+    model = ir.load(_preprocessed(float_file))
+    for node in [each for each in model.graph if each.op_type in ("Gemm", "MatMul")]:
+        weight, is_turned = node.inputs[1], node.attributes.get_int("transB", 0)
+        if weight.producer() and weight.producer().op_type == "Transpose":
+            weight, is_turned = weight.producer().inputs[0], not is_turned
+        if weight.const_value is None:
+            continue
+        array, name = weight.const_value.numpy(), f"{node.name}.weight"
+        matrix = ir.val(
+            name, const_value=ir.tensor(array.T.copy() if is_turned else array, name=name)
+        )
+        model.graph.register_initializer(matrix)
+        node.prepend(
+            product := ir.node("MatMul", [node.inputs[0], matrix], name=f"{node.name}.product")
+        )
+        product.outputs[0].name, bias = product.name, node.inputs[2:]
+        node.op_type = "Add" if bias else "Identity"
+        node.attributes.clear()
+        node.resize_inputs(1 + len(bias))
+        for index, value in enumerate((product.outputs[0], *bias)):
+            node.replace_input_with(index, value)
+    ir.passes.common.RemoveUnusedNodesPass()(model)
+    return ir.to_proto(model)
 
 
 def _with_nncf(float_file: Path, function: str, **options: Any) -> Callable[[Tensor], Tensor]:

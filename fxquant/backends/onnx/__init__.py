@@ -5,6 +5,7 @@ from types import MappingProxyType
 
 from torch import nn
 
+from fxquant.backends import ports
 from fxquant.deployment.protocol import Backend, BackendJob, Runner
 from fxquant.stored import keep_version_1_names
 
@@ -16,6 +17,7 @@ class OnnxRuntime(Backend):
     options = MappingProxyType(
         dict.fromkeys(("dynamic_batch", "dynamic_size"), False)
         | dict.fromkeys(("dynamic_axes", "input_names", "output_names", "metadata", "opset"))
+        | ports.OPTIONS
     )
     extra = "onnx"
 

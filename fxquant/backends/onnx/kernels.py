@@ -91,7 +91,7 @@ def _hard_sigmoid_as_add(graph: ir.Graph, node: ir.Node) -> None:
     quantize.replace_input_with(1, constant(graph, numpy.float32(6 / 255)))
 
 
-def _mean_as_global_pool(graph: ir.Graph, node: ir.Node) -> None:
+def mean_as_global_pool(graph: ir.Graph, node: ir.Node) -> None:
     shape = node.inputs[0].shape  # type: ignore[union-attr]
     axes = array_of(node.inputs[1]) if len(node.inputs) > 1 else None
     if shape is None or axes is None or sorted(axes % len(shape)) != list(range(2, len(shape))):
@@ -119,7 +119,7 @@ def _pad_into_conv(graph: ir.Graph, node: ir.Node) -> None:
 
 _SWAPS = {
     "HardSigmoid": _hard_sigmoid_as_add,
-    "ReduceMean": _mean_as_global_pool,
+    "ReduceMean": mean_as_global_pool,
     "Pad": _pad_into_conv,
 }
 

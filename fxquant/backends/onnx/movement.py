@@ -11,10 +11,14 @@ ON_INTEGERS = _MOVING | {"Relu", "Pad", "Resize"}
 _KERNELS = {"Conv", "Gemm", "GlobalAveragePool"}
 
 
-def move_integers(graph: ir.Graph) -> None:
+def hoist_quantizers(graph: ir.Graph) -> None:
     for node in list(graph):
         if node.op_type in _KERNELS:
             _hoist_quantizer(node)
+
+
+def move_integers(graph: ir.Graph) -> None:
+    hoist_quantizers(graph)
     for node in list(graph):
         source = activation_source(node.inputs[0]) if node.inputs else None
         if source is None:
@@ -39,22 +43,25 @@ def _hoist_quantizer(kernel: ir.Node) -> None:
         editing.interpose(codes, "DequantizeLinear", *user.inputs[1:])
 
 
+def keeps_steps(node: ir.Node) -> bool:
+    """Whether an op's result lies on the steps of its first input."""
+    if node.op_type == "Pad" and node.attributes.get_string("mode", "constant") == "constant":
+        return len(node.inputs) < 3 or node.inputs[2] is None or array_of(node.inputs[2]) == 0
+    if node.op_type == "Resize":
+        return node.attributes.get_string("mode", "nearest") == "nearest"
+    return node.op_type in ON_INTEGERS
+
+
 def _adapt_to_integers(node: ir.Node, source: ir.Node) -> bool:
     """Whether an op can take the codes in place of the values. If so, it is made to."""
     zero_point = source.inputs[2]
-    if array_of(zero_point).itemsize > 1:
+    if array_of(zero_point).itemsize > 1 or not keeps_steps(node):
         return False
     if node.op_type == "Relu":
         node.op_type = "Clip"
         node.resize_inputs(2)
         node.replace_input_with(1, zero_point)
-        return True
-    if node.op_type == "Pad" and node.attributes.get_string("mode", "constant") == "constant":
-        if len(node.inputs) > 2 and node.inputs[2] is not None and array_of(node.inputs[2]) != 0:
-            return False
+    elif node.op_type == "Pad" and node.attributes.get_string("mode", "constant") == "constant":
         node.resize_inputs(max(len(node.inputs), 3))
         node.replace_input_with(2, zero_point)
-        return True
-    if node.op_type == "Resize":
-        return node.attributes.get_string("mode", "nearest") == "nearest"
-    return node.op_type in _MOVING or node.op_type == "Pad"
+    return True

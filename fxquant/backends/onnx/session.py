@@ -56,7 +56,10 @@ def runner(path: Path, fuses: bool = True, places: Places = None) -> Runner:
     options = onnxruntime.SessionOptions()
     if not fuses:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    session = _open(path, options, places)
+    return runner_of(_open(path, options, places))
+
+
+def runner_of(session: onnxruntime.InferenceSession) -> Runner:
     names = [value.name for value in session.get_inputs()]
 
     def run(inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from onnxscript import opset21 as op
-from torch import Tensor, fx
+from torch import fx
 from torch.export import ExportedProgram
 
+from fxquant.backends.captured import plain_attention
 from fxquant.backends.onnx.rounding import constant, requantize
 
 Value = Any  # the exporter reads these functions' annotations, and takes Any for any tensor
@@ -88,25 +89,4 @@ def with_plain_attention(program: ExportedProgram) -> ExportedProgram:
     calls = program.graph.find_nodes(op="call_function", target=attention)
     if all(call.meta["val"].dim() == 4 for call in calls):
         return program
-    return program.run_decompositions({attention: _attention})
-
-
-def _attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Tensor:
-    if enable_gqa:
-        k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], -3) for t in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if is_causal:
-        attn_mask = scores.new_ones(scores.shape[-2:]).tril().bool()
-    if attn_mask is not None:
-        is_boolean = attn_mask.dtype is torch.bool
-        scores = scores.masked_fill(~attn_mask, -torch.inf) if is_boolean else scores + attn_mask
-    return scores.softmax(-1) @ v
+    return program.run_decompositions({attention: plain_attention})

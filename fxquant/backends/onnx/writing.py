@@ -7,8 +7,11 @@ import onnx_ir.passes.common
 from google.protobuf.message import DecodeError
 from torch import nn
 
+from fxquant.backends import ports
 from fxquant.backends.onnx import (
+    ends,
     execution,
+    explicit,
     factors,
     kernels,
     layers,
@@ -19,24 +22,25 @@ from fxquant.backends.onnx import (
     recording,
     session,
 )
-from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner, follow_call
+from fxquant.deployment.protocol import BackendJob, Runner, follow_call
 from fxquant.errors import ExportError
 from fxquant.spec.targets import Target
 
+_EXPLICIT = ("qnn", "tensorrt")  # runtimes that take an op as integer only between quantizers
 _LARGEST_SINGLE_FILE = 2**31 - 2**27  # protobuf's limit, less room for the graph
 
 
 def write(job: BackendJob, path: Path) -> Runner:
     model, labels = build(job)
     save(model, path)
-    places = model.meta[naming.PLACES]
+    places, sides = model.meta[naming.PLACES], ends.ports_of(model)
     del model
     # For another runtime's target the file is only checked here. That runtime picks its kernels.
     is_own = job.target.runtime == "onnxruntime"
     chosen = execution.kernels_in(session.optimized_graph(path, places), labels) if is_own else None
     # The file is checked as a CPU that does not saturate would run it.
-    run = session.runner(path, not _saturates_here(job.target), places)
-    return run if chosen is None else KnownRunner(run, chosen)
+    fuses = job.target.runtime not in _EXPLICIT and not _saturates_here(job.target)
+    return ports.like_the_model(session.runner(path, fuses, places), chosen, *sides)
 
 
 def refuse_saturating_cpu(target: Target) -> None:
@@ -84,8 +88,12 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     kernels.drop_zero_biases(graph)
     if is_for_runtime:
         kernels.expand_weights_at_load(graph)
-    kernels.fence_float_ops(graph, is_for_openvino)
-    if not is_for_openvino:  # which fuses the plain form best
+    is_explicit = job.target.runtime in _EXPLICIT
+    if is_explicit:
+        explicit.arrange(graph, job.target)
+    else:
+        kernels.fence_float_ops(graph, is_for_openvino)
+    if not (is_explicit or is_for_openvino):  # which fuses the plain form best
         kernels.choose_integer_ops(graph)
         movement.move_integers(graph)
         kernels.requantize_as_add(graph)
@@ -94,13 +102,14 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
         kernels.quantize_biases(graph)
     if is_widened:
         kernels.store_in_float16(graph)
-    if opset >= opsets.WITH_INT4:
+    if opset >= opsets.WITH_INT4 and not is_explicit:
         kernels.pack_narrow_weights(graph)
     opsets.rewrite_for(model, opset)
     labelled = execution.computing_nodes(graph)
     places = {node: naming.place_of(node) for node in graph}
     naming.strip(model)
     naming.name_ends(model, job.input_names, job.options["output_names"], axes)
+    ends.convert(model, job.options["integer_io"], job.options["channels_last"], is_for_openvino)
     model.meta[naming.PLACES] = {str(node.name): places[node] for node in graph if node in places}
     model.metadata_props.update(job.options["metadata"] or {})
     return model, {str(node.name): op for node, op in labelled.items() if node.graph}

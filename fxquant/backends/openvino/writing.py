@@ -9,10 +9,12 @@ import openvino
 import torch
 from torch import Tensor
 
+from fxquant.backends import ports
 from fxquant.backends.half_precision import as_fed
+from fxquant.backends.onnx import ends
 from fxquant.backends.onnx import writing as onnx
 from fxquant.backends.openvino import execution
-from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
+from fxquant.deployment.protocol import BackendJob, Runner
 from fxquant.errors import ExportError, first_line
 
 
@@ -25,11 +27,12 @@ def write(job: BackendJob, path: Path) -> Runner:
             with tempfile.TemporaryDirectory() as folder:
                 onnx.save(graph, source := Path(folder, "model.onnx"))
                 read = openvino.Core().read_model(source)
-                for key, value in (job.options["metadata"] or {}).items():
+                for key, value in graph.metadata_props.items():
                     read.set_rt_info(value, key)
                 openvino.save_model(read, path, compress_to_fp16=False)
         model, labels = compiled(path), execution.friendly_names(graph.graph, labels)
-        return KnownRunner(runner(model), execution.kernels_in(model, labels))
+        kernels = execution.kernels_in(model, labels)
+        return ports.like_the_model(runner(model), kernels, *ends.ports_of(graph))
     except RuntimeError as error:
         raise ExportError(
             f"OpenVINO cannot load the model ({first_line(error)}). Replace that op."

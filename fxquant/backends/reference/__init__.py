@@ -3,6 +3,7 @@
 from pathlib import Path
 from types import MappingProxyType
 
+from fxquant.backends import ports
 from fxquant.deployment.protocol import Backend, BackendJob, Kernel, KnownRunner, Runner
 from fxquant.stored import keep_version_1_names
 
@@ -12,7 +13,9 @@ keep_version_1_names(globals())
 class Reference(Backend):
     suffixes = portable_suffixes = (".json", ".safetensors")
     options = MappingProxyType(
-        {"test_vectors": False} | dict.fromkeys(("input_names", "output_names", "metadata"))
+        {"test_vectors": False}
+        | dict.fromkeys(("input_names", "output_names", "metadata"))
+        | ports.OPTIONS
     )
     extra = "reference"
     rounding_modes = ("half_even", "half_up", "half_away", "floor")

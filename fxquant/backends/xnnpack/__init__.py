@@ -3,6 +3,7 @@
 from pathlib import Path
 from types import MappingProxyType
 
+from fxquant.backends import ports
 from fxquant.deployment.protocol import Backend, BackendJob, Runner
 from fxquant.stored import keep_version_1_names
 
@@ -11,7 +12,7 @@ keep_version_1_names(globals())
 
 class Xnnpack(Backend):
     suffixes = (".pte",)
-    options = MappingProxyType({"metadata": None})
+    options = MappingProxyType({"metadata": None} | ports.OPTIONS)
     extra = "xnnpack"
 
     def write(self, job: BackendJob, path: Path) -> Runner:

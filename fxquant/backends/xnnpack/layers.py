@@ -14,7 +14,7 @@ from fxquant.prepared.parts import parts_of
 from fxquant.util import torch_private
 
 with capture.quiet():
-    _OPS = torch_private.decomposed_quantization_ops()
+    OPS = torch_private.decomposed_quantization_ops()
 
 
 def respell(model: nn.Module) -> None:
@@ -47,8 +47,8 @@ def warn_of_float_weights(model: nn.Module) -> None:
 class _Quantizer(FixedQuantizer):
     def captured(self, x: Tensor, scale: float, zero_point: int) -> Tensor:
         qparams = (scale, zero_point, *self.format.limits, torch.int8)
-        codes = _OPS.quantize_per_tensor.default(cast(x, torch.float32), *qparams)
-        return cast(_OPS.dequantize_per_tensor.default(codes, *qparams), x.dtype)
+        codes = OPS.quantize_per_tensor.default(cast(x, torch.float32), *qparams)
+        return cast(OPS.dequantize_per_tensor.default(codes, *qparams), x.dtype)
 
 
 class _Layer(IntegerLayer):
@@ -73,7 +73,7 @@ class _Layer(IntegerLayer):
         self, codes: Tensor, scale: Tensor, zero_point: Tensor | None, axis: int = 0
     ) -> Tensor:
         zeros = self.zeros if len(scale) == len(self.zeros) else self.zeros[: len(scale)]
-        rows = _OPS.dequantize_per_channel.default(codes, scale, zeros, axis, -127, 127, torch.int8)
+        rows = OPS.dequantize_per_channel.default(codes, scale, zeros, axis, -127, 127, torch.int8)
         return cast(rows, self.dtype)
 
     def run(
@@ -118,17 +118,17 @@ class _Dynamic(_Layer):
     ) -> Tensor:
         values, missing = cast(x, torch.float32), self.stored.shape[1] - self.codes.shape[1]
         values = F.pad(values, (0, missing)) if missing else values
-        qparams = _OPS.choose_qparams_per_token_asymmetric.default(values, torch.int8)
-        codes = _OPS.quantize_per_token.default(values, *qparams, -128, 127, torch.int8)
-        values = _OPS.dequantize_per_token.default(
+        qparams = OPS.choose_qparams_per_token_asymmetric.default(values, torch.int8)
+        codes = OPS.quantize_per_token.default(values, *qparams, -128, 127, torch.int8)
+        values = OPS.dequantize_per_token.default(
             codes, *qparams, -128, 127, torch.int8, torch.float32
         )
         parts = [self.stored, self.scale, self.zeros]
         parts = parts if outputs is None else [each[outputs] for each in parts]
         if size := self.format.codes.block.last:
-            rows = _OPS.dequantize_per_channel_group.default(
+            rows = OPS.dequantize_per_channel_group.default(
                 *parts, -8, 7, torch.int8, size, torch.float32
             )
         else:
-            rows = _OPS.dequantize_per_channel.default(*parts, 0, -127, 127, torch.int8)
+            rows = OPS.dequantize_per_channel.default(*parts, 0, -127, 127, torch.int8)
         return cast(F.linear(values, rows, None if bias is None else bias.float()), x.dtype)

@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 from torch import Tensor, fx
 
+from fxquant.backends import ports
 from fxquant.backends.half_precision import as_fed, widened
-from fxquant.backends.xnnpack import execution, layers
+from fxquant.backends.xnnpack import ends, execution, layers
+from fxquant.backends.xnnpack.layers import OPS
 from fxquant.deployment import capture
-from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
+from fxquant.deployment.protocol import BackendJob, Runner
 from fxquant.deployment.source_lines import node_at_fault, place_in
 from fxquant.errors import ExportError, first_line
 from fxquant.util import torch_private
@@ -20,27 +22,30 @@ with capture.quiet():
     from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir.passes.constant_prop_pass import constant_prop_pass
 
-    _OPS = torch_private.decomposed_quantization_ops()
-
 _FENCED = ("cat", "upsample_bilinear", "sub", "mean", "adaptive_avg_pool", "avg_pool")
-_WEIGHT_OPS = {_OPS.dequantize_per_channel.default, _OPS.dequantize_per_channel_group.default}
+_WEIGHT_OPS = {OPS.dequantize_per_channel.default, OPS.dequantize_per_channel_group.default}
 _LOWEST_FLOAT = torch.finfo(torch.float32).min
 
 
 def write(job: BackendJob, path: Path) -> Runner:
-    lowered = build(job)
+    program, metadata = _prepared(job), job.options["metadata"]
+    sides: tuple[dict[str, ports.Port], dict[str, ports.Port]] = {}, {}
+    if any(wishes := [job.options[key] for key in ("integer_io", "channels_last")]):
+        sides = ends.convert(program, job.input_names, *wishes)
+        metadata = {**(metadata or {}), ports.KEY: ports.described(sides[0] | sides[1])}
+    lowered = delegate(program, metadata)
     _refuse_missing_kernels(lowered.exported_program())
-    path.write_bytes(program := lowered.buffer)
-    return KnownRunner(runner(program), execution.kernels_in(lowered.exported_program()))
+    path.write_bytes(content := lowered.buffer)
+    kernels = execution.kernels_in(lowered.exported_program())
+    return ports.like_the_model(runner(content), kernels, *(list(s.values()) for s in sides))
 
 
-def build(job: BackendJob) -> "exir.ExecutorchProgramManager":
+def _prepared(job: BackendJob) -> torch.export.ExportedProgram:
     layers.warn_of_float_weights(job.model)
     program = widened(job.capture(edit=layers.respell))
     _arrange_for_partitioner(program.graph_module)
     # A bias that a Python forward computes must be a constant for its layer to be delegated.
-    program = constant_prop_pass(program, _WEIGHT_OPS)
-    return delegate(program, job.options["metadata"])
+    return constant_prop_pass(program, _WEIGHT_OPS)
 
 
 def delegate(
@@ -108,7 +113,7 @@ def _arrange_for_partitioner(module: fx.GraphModule) -> None:
     """It takes a dequantize into the partition of its one user, and any op between two quantizers
     for an integer one, even if it then cannot load that."""
     graph = module.graph
-    for node in graph.find_nodes(op="call_function", target=_OPS.dequantize_per_tensor.default):
+    for node in graph.find_nodes(op="call_function", target=OPS.dequantize_per_tensor.default):
         for user in list(node.users):
             with graph.inserting_before(user):
                 own = graph.node_copy(node)
@@ -123,7 +128,7 @@ def _arrange_for_partitioner(module: fx.GraphModule) -> None:
 
 def _would_be_misread(op: fx.Node, source: fx.Node) -> bool:
     name = getattr(op.target, "__name__", "")
-    output_qparams = [u.args[1:3] for u in op.users if u.target is _OPS.quantize_per_tensor.default]
+    output_qparams = [u.args[1:3] for u in op.users if u.target is OPS.quantize_per_tensor.default]
     if name.startswith("max_pool"):  # its integer kernel cannot change the scale
         return any(qparams != source.args[1:3] for qparams in output_qparams)
     return bool(output_qparams) and name.startswith(_FENCED)

@@ -7,7 +7,8 @@ from torch import nn
 
 from fxquant.calibration import calibrate
 from fxquant.conversion import convert
-from fxquant.deployment import lower
+from fxquant.deployment import lower, registry
+from fxquant.errors import ExportError
 from fxquant.preparation.prepare import auto_prepare
 from fxquant.prepared.parts import parts_of
 from fxquant.report import inspect
@@ -34,6 +35,11 @@ def in_float(model: nn.Module, example_inputs: Any, target: Target) -> nn.Module
 def benchmark(model: nn.Module, prepared: nn.Module, example_inputs: Any) -> Timing:
     example, prepared = Arguments.of(example_inputs), structural_copy(prepared, clone=True)
     target = parts_of(prepared, "benchmark").target
+    if registry.by_name(target.runtime).backend.is_emulated:
+        raise ExportError(
+            f"{target.name} is only emulated here, so its speed cannot be measured. Export the "
+            "model, and time the file on its device."
+        )
     calibrate(prepared, [example], lambda model, batch: batch.feed(model))
     exact, fast = in_float(model, example_inputs, target), lower(convert(prepared), example_inputs)
     with torch.no_grad():

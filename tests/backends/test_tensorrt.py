@@ -1,0 +1,27 @@
+import pytest
+from support import zoo
+from support.checks import Small, calibrated, images
+from support.tensorrt import assert_explicit_form
+
+import fxquant
+
+
+def test_a_residual_add_takes_the_unrounded_convolution_and_a_rounded_skip(tmp_path):
+    model, x = zoo.build("resnet18")
+    converted = fxquant.convert(calibrated(model, x, target="tensorrt"))
+    fxquant.export(converted, tmp_path / "m.onnx", x, dynamic_batch=True)
+    makers = assert_explicit_form(tmp_path / "m.onnx")
+    adds = [node for node in makers.values() if node.op_type == "Add"]
+    sources = [sorted(makers[name].op_type for name in add.input) for add in adds]
+    assert sources == [["Conv", "DequantizeLinear"]] * 8
+
+
+@pytest.mark.parametrize("target", ["tensorrt", "onnxruntime"])
+def test_narrow_weights_keep_the_form_and_another_target_lacks_it(target, tmp_path):
+    prepared = calibrated(Small(), images(), target=target, config=fxquant.Config(weight_bits=6))
+    fxquant.export(fxquant.convert(prepared), tmp_path / "m.onnx", images())
+    if target == "tensorrt":
+        assert assert_explicit_form(tmp_path / "m.onnx")
+    else:
+        with pytest.raises(AssertionError):
+            assert_explicit_form(tmp_path / "m.onnx")
