@@ -176,10 +176,10 @@ def x86() -> None:
 
 def runtimes() -> None:
     """Batch 1, beside float in the same runtime."""
-    for target in ("onnxruntime_vnni", "openvino", "xnnpack", "reference"):
-        # ExecuTorch takes many minutes over a model with many float islands.
-        is_slow = target in ("xnnpack", "reference")
-        for name in ("ResNet-18", "MobileNetV3-Small")[: 1 if is_slow else 2]:
+    targets = ("onnxruntime_vnni", "openvino", "litert", "xnnpack", "reference")
+    for target in (each for each in targets if each not in skipped):
+        names = ("ResNet-18", "MobileNetV3-Small")[: 1 if target == "reference" else 2]
+        for name in (each for each in names if each not in skipped):
             model, ours, x = converted(name, target)
             exact = in_float(model, x, fxquant.Target.named(target))
             report(f"{target}, {name}", {"fxquant": fxquant.lower(ours, x), "float": exact}, x)
@@ -266,7 +266,9 @@ def main() -> None:
     )
     parser.add_argument("benchmarks", nargs="+", choices=benchmarks)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--skip", nargs="+", default=[], help="names of models or contenders")
+    parser.add_argument(
+        "--skip", nargs="+", default=[], help="names of models, targets or contenders"
+    )
     options = parser.parse_args()
     skipped.update(options.skip)
     for models in (TRAINED, DEPLOYED):

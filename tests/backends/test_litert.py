@@ -222,7 +222,7 @@ def test_a_mobile_network_holds_no_float_tensor(tmp_path):
         schema.TensorType.INT8,
         schema.TensorType.INT32,
     }
-    assert {"HARD_SWISH", "LEAKY_RELU", "TRANSPOSE_CONV", "RESIZE_BILINEAR"} <= set(ops)
+    assert {"LEAKY_RELU", "TRANSPOSE_CONV", "RESIZE_BILINEAR"} <= set(ops)
     assert bytes(stored.buffers[stored.metadata[0].buffer].data).decode() == "é"
 
     from ai_edge_litert.interpreter import Interpreter

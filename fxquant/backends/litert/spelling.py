@@ -8,7 +8,8 @@ from fxquant.backends.litert.graph import CLAMP, HARD_SIGMOID, Encoding, Node
 
 _FUSED = "fusedActivationFunction"
 _NAMED = {(0, math.inf): "RELU", (0, 6): "RELU6", (-1, 1): "RELU_N1_TO_1"}
-_HOSTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "ADD", "MUL"}
+_FILTER_AXES = {"CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "FULLY_CONNECTED": 0}  # of output channels
+_HOSTS = {*_FILTER_AXES, "ADD", "MUL"}
 
 
 def spelled_out(outputs: Sequence[Node]) -> list[Node]:
@@ -19,6 +20,8 @@ def spelled_out(outputs: Sequence[Node]) -> list[Node]:
             node = _clamp(node, may_fuse=uses[old.inputs[0]] == 1)
         elif node.code == HARD_SIGMOID:
             node = _hard_sigmoid(node)
+        elif node.code in ("ADD", "MUL") and uses[old.inputs[0]] == 1:
+            node = _folded_into_layer(node) or node
         elif node.code == "TRANSPOSE_CONV":
             x, taps, bias = node.inputs
             node = node.but(inputs=(graph.indices(node.shape), taps, x, bias))
@@ -37,6 +40,23 @@ def _clamp(node: Node, may_fuse: bool) -> Node:
         if math.isfinite(limit):
             x = node.but(code=code, inputs=(x, graph.scalar_like(x, limit)), options={})
     return x
+
+
+def _folded_into_layer(node: Node) -> Node | None:
+    """A constant for each channel after a float layer, such as half of a BatchNorm."""
+    layer, values = node.inputs[0], node.inputs[1].data
+    if layer.code not in _FILTER_AXES or layer.encoding or _FUSED in layer.options:
+        return None
+    x, taps, bias = layer.inputs
+    if values is None or values.size != values.shape[-1] or node.shape != layer.shape:
+        return None
+    if taps.data is None or bias.data is None:
+        return None
+    if node.code == "ADD":
+        return layer.but(inputs=(x, taps, graph.constant(bias.data + values.ravel())))
+    gains = values.reshape(-1, *[1] * (len(taps.shape) - 1 - _FILTER_AXES[layer.code]))
+    scaled = taps.data * gains, bias.data * values.ravel()
+    return layer.but(inputs=(x, *map(graph.constant, scaled)))
 
 
 def _hard_sigmoid(node: Node) -> Node:
