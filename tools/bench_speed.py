@@ -102,7 +102,7 @@ def qat() -> None:
             "Brevitas": partial(peers.brevitas_layers, model),
         }
         models = working(builders, partial(step, x=x))
-        times = race({key: partial(step, each, x) for key, each in models.items()}, 0, 7)
+        times = race({key: partial(step, each, x) for key, each in models.items()}, 30, 7)
         kept = {key: kept_bytes(each, x) for key, each in models.items()}
         ratios = (
             f"{k} {times[k] / times['float']:.2f} ({kept[k] / kept['float']:.2f})"
@@ -117,10 +117,12 @@ def compiled() -> None:
         model, x = build(), torch.randn(shape)
         ours = torch.compile(fxquant.auto_prepare(model, copy=True), fullgraph=True)
         models = {"eager": fxquant.auto_prepare(model, copy=True), "float": model, "ours": ours}
+        models["compiled float"] = torch.compile(copy.deepcopy(model))
         times = race({key: partial(step, each, x) for key, each in models.items()}, 0, 7)
         print(
             f"{name}: {times['ours'] / times['eager']:.2f} of eager QAT, "
-            f"{times['ours'] / times['float']:.2f} of float",
+            f"{times['ours'] / times['float']:.2f} of float; compiled float takes "
+            f"{times['compiled float'] / times['float']:.2f} of float",
             flush=True,
         )
 

@@ -168,3 +168,17 @@ def test_a_number_may_be_read_from_a_constant_tensor(tmp_path):
     model.strides = torch.tensor([8.0, 16.0])
     converted = exported(model, x := images(), tmp_path / "m.onnx")
     assert sqnr(converted(-x), run_onnx(tmp_path / "m.onnx", -x)[0]) > 40
+
+
+@pytest.mark.parametrize(
+    ("kernel", "size", "is_folded"),
+    [(7, 16, True), ((7, 9), 16, True), (7, 15, False), (3, 16, False)],
+)
+@torch.no_grad()
+def test_a_large_strided_stem_runs_on_blocks(kernel, size, is_folded, tmp_path):
+    padding = [side // 2 for side in nn.Conv2d(1, 1, kernel).kernel_size]
+    model, x = nn.Sequential(nn.Conv2d(3, 5, kernel, 2, padding), nn.ReLU()), images(2, size)
+    fxquant.export(converted := fxquant.convert(calibrated(model, x)), tmp_path / "m.onnx", x)
+    (y,), ops = run_onnx(tmp_path / "m.onnx", x.flip(0, 1))
+    assert sqnr(converted(x.flip(0, 1)), y) > 55 and ("SpaceToDepth" in ops) == is_folded
+    assert ops.count("QLinearConv") == 1

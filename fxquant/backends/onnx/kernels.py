@@ -137,43 +137,6 @@ def requantize_as_add(graph: ir.Graph) -> None:
             node.replace_input_with(0, before(node, "Add", node.inputs[0], nothing))
 
 
-def round_up_channels(graph: ir.Graph) -> None:
-    """The fast convolution kernel takes channels in fours. Zero weights fill them up."""
-    for node in list(graph):
-        if node.op_type != "Conv" or node.attributes.get_int("group", 1) != 1:
-            continue
-        x = activation_source(node.inputs[0])
-        weight = editing.producer(node.inputs[1], "DequantizeLinear")
-        if x is None or weight is None or (codes := array_of(weight.inputs[0])) is None:
-            continue
-        scale, zero_point = map(array_of, weight.inputs[1:])
-        quantize = editing.only_user(node.outputs[0], "QuantizeLinear")
-        rows, columns = (-size % 4 for size in codes.shape[:2])
-        if quantize is None or zero_point.any() or codes[0, 0].size == 1 or not (rows or columns):
-            continue
-        if columns:
-            pads = constant(
-                graph, numpy.array([0] * (codes.ndim + 1) + [columns] + [0] * (codes.ndim - 2))
-            )
-            padded = before(node, "Pad", x.inputs[0], pads, x.inputs[2])
-            node.replace_input_with(0, before(node, "DequantizeLinear", padded, *x.inputs[1:]))
-        parts = [numpy.pad(codes, [(0, rows), (0, columns), *[(0, 0)] * (codes.ndim - 2)])]
-        parts += [
-            numpy.pad(part, (0, rows), "edge") if part.ndim else part
-            for part in (scale, zero_point)
-        ]
-        node.replace_input_with(
-            1, before(node, "DequantizeLinear", *(constant(graph, p) for p in parts), axis=0)
-        )
-        if rows:
-            if len(node.inputs) > 2 and node.inputs[2] is not None:
-                node.replace_input_with(
-                    2, constant(graph, numpy.pad(array_of(node.inputs[2]), (0, rows)))
-                )
-            bounds = (constant(graph, numpy.array([value])) for value in (0, len(codes), 1))
-            editing.interpose(quantize.outputs[0], "Slice", *bounds)
-
-
 def convolve_into_floats(graph: ir.Graph) -> None:
     """For a patch embedding with no quantizer after it. Unsigned weights get the faster kernel."""
     for node in list(graph):

@@ -9,6 +9,7 @@ from torch import nn
 
 from fxquant.backends import ports
 from fxquant.backends.onnx import (
+    channels,
     ends,
     execution,
     explicit,
@@ -97,7 +98,8 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
         kernels.choose_integer_ops(graph)
         movement.move_integers(graph)
         kernels.requantize_as_add(graph)
-        kernels.round_up_channels(graph)
+        channels.move_strides_into_channels(graph)
+        channels.round_up_channels(graph)
         kernels.convolve_into_floats(graph)
         kernels.quantize_biases(graph)
     if is_widened:
