@@ -19,12 +19,15 @@ EXPECTED = {
 def test_it_ends_with_accuracy_size_and_latency_beside_float(name, tmp_path, monkeypatch, capsys):
     if name == "phone":
         pytest.importorskip("executorch")
+        pytest.importorskip("ai_edge_litert")
     monkeypatch.setattr("sys.argv", [name, "--short", "--out", str(tmp_path)])
     importlib.import_module(f"example_{name}").main()
     rows = re.findall(r"([\d.]+)\W+([\d.]+) MB\W+[\d.]+ ms", capsys.readouterr().out)
-    (exact, float_size), (score, size) = (map(float, row) for row in rows)
+    assert len(rows) == (4 if name == "phone" else 2)  # a pair for each runtime
     learned, drop, shrinkage = EXPECTED[name]
-    assert exact > learned and score > exact - drop and float_size >= shrinkage * size
+    for pair in zip(rows[::2], rows[1::2], strict=True):
+        (exact, float_size), (score, size) = (map(float, row) for row in pair)
+        assert exact > learned and score > exact - drop and float_size >= shrinkage * size
 
 
 def test_distilbert_is_stopped_resumed_and_exported(tmp_path, monkeypatch, capsys):

@@ -11,6 +11,7 @@ from support.checks import Small, images, step
 
 import fxquant
 from fxquant.cli.main import _parser
+from fxquant.cli.quantize.main import _parser as quantize_parser
 
 
 def without_types(function):
@@ -30,6 +31,9 @@ def surface():
             if not member.startswith("_") and callable(getattr(value, member)):
                 yield f"{name}.{member}{without_types(getattr(value, member))}"
     yield from (f"flag {flag}" for flag in sorted(_parser()._option_string_actions))
+    yield from (
+        f"quantize flag {flag}" for flag in sorted(quantize_parser()._option_string_actions)
+    )
     report = fxquant.inspect(Small(), images()).to_dict()
     for part, fields in {
         "": report,

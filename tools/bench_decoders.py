@@ -2,7 +2,7 @@
 
 generate  SmolLM2-135M in int8, by `lower(...).generate`, beside torch's quantize_dynamic
 weights   distilgpt2 with 4-bit weights alone, on one token in ONNX Runtime, beside that
-          runtime's MatMulNBits quantizer
+          runtime's MatMulNBits quantizer; and both with their inputs rounded at run time
 """
 
 import tempfile
@@ -50,14 +50,17 @@ def weights_only(folder: Path) -> Contenders:
         "distilbert/distilgpt2", use_cache=False
     )
     model, token = pretrained.OneOutput(model, "logits").eval(), torch.tensor([[464]])
-    config = fxquant.Config(weight_bits=4, group_size=GROUP, activation_bits=None)
-    prepared = fxquant.auto_prepare(model, config=config)
-    fxquant.export(fxquant.convert(prepared), ours := folder / "fxquant.onnx", token)
+    inputs = {"fxquant": {"activation_bits": None}, "dynamic": {"dynamic_activations": True}}
+    for name, settings in inputs.items():
+        config = fxquant.Config(weight_bits=4, group_size=GROUP, **settings)
+        prepared = fxquant.auto_prepare(model, config=config)
+        fxquant.export(fxquant.convert(prepared), folder / f"{name}.onnx", token)
     exact = peers.export_float(model, token, folder / "float.onnx")
 
     def contenders() -> dict[str, Callable[[], object]]:
         sessions = {"MatMulNBits": peers.onnxruntime_four_bits(exact, GROUP)}
-        sessions |= {"float": peers.onnx_session(exact), "fxquant": peers.onnx_session(ours)}
+        sessions["at level 4"] = peers.onnxruntime_four_bits(exact, GROUP, accuracy_level=4)
+        sessions |= {key: peers.onnx_session(folder / f"{key}.onnx") for key in ("float", *inputs)}
         return {name: partial(run, token) for name, run in sessions.items()}
 
     return contenders

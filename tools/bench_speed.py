@@ -170,6 +170,8 @@ def onnx() -> None:
 def x86() -> None:
     """Batch 1 in torch. In brackets, how many times as fast the lowered model is."""
     for name, size in (("ResNet-18", None), ("LiteSegmenter", None), ("NestedU", (448, 448))):
+        if name in skipped:
+            continue
         model, ours, x = converted(name, "x86", size)
         builders = {"fxquant": partial(fxquant.lower, ours, x), "float": lambda model=model: model}
         builders["torch.ao"] = partial(peers.torch_ao_static, model, [x])

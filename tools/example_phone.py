@@ -1,6 +1,6 @@
-"""Post-training quantization of U²-Net, exported for a phone and run here by ExecuTorch.
+"""Post-training quantization of U²-Net for a phone, run here by ExecuTorch and by LiteRT.
 
-It finds digits in a 448x448 mosaic of photographs. Lowering each of the two files takes minutes.
+It finds digits in a 448x448 mosaic of photographs. ExecuTorch takes minutes to lower each file.
 """
 
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from ai_edge_litert.interpreter import Interpreter
 from common import data, networks
 from common.outcome import Outcome, options_of, show, size_of
 from common.training import iou, train
@@ -35,6 +36,15 @@ def executorch_session(file: Path) -> Callable[[Tensor], Tensor]:
     return lambda x, _alive=program: method.execute([x])[0]
 
 
+def litert_session(file: Path) -> Callable[[Tensor], Tensor]:
+    interpreter = Interpreter(str(file), num_threads=torch.get_num_threads())
+    run = interpreter.get_signature_runner()
+    return lambda x: torch.from_numpy(run(x=x.numpy())["output_0"])
+
+
+RUNTIMES = {"xnnpack": (".pte", executorch_session), "litert": (".tflite", litert_session)}
+
+
 def main() -> None:
     options = options_of(__doc__)
     steps, rate, side = (80, 3e-2, 128) if options.short else (300, 5e-3, 448)
@@ -44,16 +54,20 @@ def main() -> None:
     images, masks = (mosaics(part, side) for part in tiles[:2])
     train(model, training, steps, rate, batch_size=4, loss=saliency_loss)
 
-    outcomes = {}
-    for name, config in {"float": fxquant.Config(keep_float=["*"]), "int8": None}.items():
-        prepared = fxquant.auto_prepare(model, target="xnnpack", config=config)
-        fxquant.calibrate(prepared, training[0][:64].split(8))
-        file = options.out / f"u2net_{name}.pte"
-        fxquant.export(fxquant.convert(prepared), file, images[:1])
-        run = executorch_session(file)
-        found = torch.cat([run(image) > 0.5 for image in images.split(1)])
-        outcomes[name] = Outcome(iou(found, masks), size_of(file), lambda run=run: run(images[:1]))
-    show("IoU", outcomes)
+    for target, (suffix, session) in RUNTIMES.items():
+        print(f"On {target}:")
+        outcomes = {}
+        for name, config in {"float": fxquant.Config(keep_float=["*"]), "int8": None}.items():
+            prepared = fxquant.auto_prepare(model, target=target, config=config)
+            fxquant.calibrate(prepared, training[0][:64].split(8))
+            file = options.out / f"u2net_{name}{suffix}"
+            fxquant.export(fxquant.convert(prepared), file, images[:1])
+            run = session(file)
+            found = torch.cat([run(image) > 0.5 for image in images.split(1)])
+            outcomes[name] = Outcome(
+                iou(found, masks), size_of(file), lambda run=run: run(images[:1])
+            )
+        show("IoU", outcomes)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,10 @@ def plain_attention(
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         attn_mask = scores.new_ones(scores.shape[-2:]).tril().bool()
-    if attn_mask is not None:
-        is_boolean = attn_mask.dtype is torch.bool
-        scores = scores.masked_fill(~attn_mask, -torch.inf) if is_boolean else scores + attn_mask
-    return scores.softmax(-1) @ v
+    if attn_mask is None:
+        return scores.softmax(-1) @ v
+    is_open = attn_mask if attn_mask.dtype is torch.bool else attn_mask != -torch.inf
+    scores = scores if attn_mask.dtype is torch.bool else scores + attn_mask
+    y = scores.masked_fill(~is_open, torch.finfo(scores.dtype).min).softmax(-1) @ v
+    # Torch gives zeros for a query whose keys are all masked, as in a left-padded batch.
+    return y if is_causal else y.masked_fill(~is_open.any(-1, keepdim=True), 0)

@@ -71,6 +71,9 @@ def described(ports: Mapping[str, Port]) -> str:
 
 
 def warn_of_floats(inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """State is left out, as it only goes from one call to the next."""
+    inputs = [name for name in inputs if not name.startswith("state.")]
+    outputs = [name for name in outputs if not name.startswith("next_state.")]
     if inputs:
         warn(
             ExportWarning(

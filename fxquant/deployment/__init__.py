@@ -110,7 +110,9 @@ def write(
         example = Call(*key_values.opened((example.args, example.kwargs))).map(_on_host)
         with alone():
             model = entry.as_model(parts, inner, method, example)
-            model, example = _without_bfloat16(model, example)
+            model, example = _in_float32(model, example, torch.bfloat16)
+            if flags.get("integer_io") or options.get("integer_io"):  # no end is left to be half
+                model, example = _in_float32(model, example, torch.float16)
     elif inner or method != "forward":
         raise ExportError(
             f"{path}: a {path.suffix} file holds the whole model, with its methods. Export that, "
@@ -189,15 +191,15 @@ def _on_host(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu()
 
 
-def _without_bfloat16(model: nn.Module, example: Call) -> tuple[nn.Module, Call]:
+def _in_float32(model: nn.Module, example: Call, half: torch.dtype) -> tuple[nn.Module, Call]:
     """A file holds it as float32, and can be checked more closely against a model that does too."""
     dtypes = {layer.dtype for layer in parts_of(model, "export").store.all_of(IntegerLayer)}
-    if torch.bfloat16 not in dtypes | {t.dtype for t in (*model.parameters(), *model.buffers())}:
+    if half not in dtypes | {t.dtype for t in (*model.parameters(), *model.buffers())}:
         return model, example
     wide = structural_copy(model, clone=True).float()
     for layer in parts_of(wide, "export").store.all_of(IntegerLayer):
         layer.dtype = torch.float32
-    call = example.map(lambda x: x.float() if x.dtype is torch.bfloat16 else x)
+    call = example.map(lambda x: x.float() if x.dtype is half else x)
     try:
         Expectation(wide, call)
     except (ExportError, ModelError):  # its code names the dtype, so the back end widens its graph

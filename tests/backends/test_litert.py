@@ -121,6 +121,7 @@ FLOAT_OPS = {
         x[:, [3, 0, -1]],
         x.roll(2, 2),
     ),
+    "closed rows": lambda x: F.scaled_dot_product_attention(x, x, x, x[..., :6] > x.mean() + 0.5),
     "writes": written,
     "shuffles": lambda x: (F.pixel_shuffle(x, 2), F.pixel_unshuffle(x[..., :6], 2)),
     "pads": lambda x: (

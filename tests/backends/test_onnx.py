@@ -180,5 +180,5 @@ def test_a_large_strided_stem_runs_on_blocks(kernel, size, is_folded, tmp_path):
     model, x = nn.Sequential(nn.Conv2d(3, 5, kernel, 2, padding), nn.ReLU()), images(2, size)
     fxquant.export(converted := fxquant.convert(calibrated(model, x)), tmp_path / "m.onnx", x)
     (y,), ops = run_onnx(tmp_path / "m.onnx", x.flip(0, 1))
-    assert sqnr(converted(x.flip(0, 1)), y) > 55 and ("SpaceToDepth" in ops) == is_folded
+    assert sqnr(converted(x.flip(0, 1)), y) > 55 and ("Pad" not in ops) == is_folded
     assert ops.count("QLinearConv") == 1

@@ -59,3 +59,18 @@ def test_an_op_that_the_htp_refuses_is_named_with_its_line(tmp_path):
     with pytest.warns(fxquant.FallbackWarning, match=line):
         fxquant.export(fxquant.convert(prepared), tmp_path / "m.onnx", x)
     assert "cpu::Acosh" in str(quietly(fxquant.inspect, prepared, x, check_export=True))
+
+
+@torch.no_grad()
+def test_weights_alone_and_embeddings_stay_on_the_htp():
+    layers = nn.Embedding(20, 8), nn.ConvTranspose1d(6, 4, 4, 2), nn.Linear(18, 3)
+    model, ids = nn.Sequential(*layers), torch.randint(20, (2, 6))
+    converted = fxquant.convert(calibrated(model, ids, target="qnn"))
+    assert sqnr(converted(ids), fxquant.lower(converted, ids)(ids)) > 30
+
+
+def test_a_resize_to_no_whole_size_is_refused():
+    model = nn.Sequential(nn.Conv2d(3, 4, 1), nn.Upsample(scale_factor=1.5, mode="bilinear"))
+    converted = fxquant.convert(calibrated(model, x := images(1, 15), target="qnn"))
+    with pytest.raises(fxquant.ExportError, match="no whole size"):
+        fxquant.lower(converted, x)

@@ -18,6 +18,15 @@ from torch import nn
 def small():
     return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 4, 3))
 
+class Stream(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("total", self.bias.detach() * 0)
+
+    def forward(self, x):
+        self.total.copy_(0.9 * self.total + super().forward(x).mean((0, 1, 2)))
+        return self.total * 1
+
 class Pair(nn.Module):
     def __init__(self):
         super().__init__()
@@ -86,6 +95,9 @@ def test_the_status_tells_a_missed_goal_from_a_failure(run, tmp_path):
         ("--data x.npy --out m.onxx", "Did you mean '.onnx'"),
         ("--data x.npy --out no/m.onnx", "folder that exists"),
         ("--data x.npy --out m.pt --weights m.pt", "would overwrite"),
+        ("--data x.npy --out m.onnx --html models.py", "would overwrite"),
+        ("--data . --out m.onnx --html x.npy", "part of --data"),
+        ("--data x.npy --out m.onnx --mean 0.5", "are for images"),
         ("--data x.npy --out m.pt --opset 17", "do not take the option opset"),
         ("--data x.npy --out m.pte --target onnxruntime", "simulates onnxruntime"),
         ("--data x.npy --out m.onnx --input 1x3x9x9", r"\(40, 3, 8, 8\), and a sample's is"),
@@ -111,6 +123,36 @@ def test_named_arrays_reach_their_inputs_and_the_export_options_the_file(run, tm
     status, _, err = run(f"models.py:Pair --data pair.npz --out m.onnx {options}")
     assert status == 0, err
     assert run_onnx(tmp_path / "m.onnx", torch.ones(5, 6), torch.ones(5, 3))[0][0].shape == (5, 16)
+
+
+def test_a_model_with_state_starts_where_its_file_does(run):
+    assert run("models.py:Stream --data x.npy --out m.onnx --min-sqnr 25")[0] == 0
+
+
+SAVED = {
+    "batches": lambda x: list(x.split(4)),
+    "samples": lambda x: list(x),
+    "pairs": lambda x: [(each, torch.tensor(1)) for each in x],
+    "dicts": lambda x: [{"label": torch.ones(len(each)), "image": each} for each in x.split(4)],
+    "with labels": lambda x: (x, torch.arange(len(x))),
+    "doubles": lambda x: x.double(),
+}
+
+
+@pytest.mark.parametrize("flags", ["", "--input 1x3x4x4", "--input 2x3x4x4"])
+@pytest.mark.parametrize("form", SAVED)
+def test_tensors_as_people_save_them_give_the_same_samples(tmp_path, form, flags):
+    torch.save(SAVED[form](x := torch.randn(10, 3, 4, 4)), tmp_path / "data.pt")
+    numpy.save(tmp_path / "labels.npy", numpy.arange(10))
+    rows, said = samples(f"m.py:N --data {tmp_path} {flags}", nn.Conv2d(3, 2, 1))
+    assert sorted(row.tolist() for row in rows) == sorted(x.tolist()) and "labels.npy" in said
+
+
+def test_sequences_stay_whole_and_unsigned_ids_are_read(tmp_path):
+    numpy.save(tmp_path / "x.npy", x := numpy.arange(60, dtype="uint16").reshape(4, 5, 1, 3))
+    rows, _ = samples(f"m.py:N --data {tmp_path} --input 5x1x3:int64")
+    assert sorted(row.tolist() for row in rows) == x.tolist()
+    assert samples(f"m.py:N --data {tmp_path}", nn.Embedding(60, 2))[0][0].dtype is torch.int64
 
 
 def test_photographs_as_people_have_them_give_the_same_input(tmp_path):
@@ -158,3 +200,8 @@ def test_text_in_any_encoding_gives_the_same_windows(tmp_path, encoding):
     (tmp_path / "a.txt").write_bytes(("café au\r\n" * 7).encode(encoding))
     line = f"m.py:N --data {tmp_path}/a.txt --tokenizer {tmp_path}/words --input 1x4:int64"
     assert [row.tolist() for row in samples(line)[0]] == [[1, 2, 1, 2]] * 3
+    for index in range(6):  # each is too short for a window
+        (tmp_path / "words" / f"{index}.txt").write_bytes("café au".encode(encoding))
+    assert [row.tolist() for row in samples(line.replace("a.txt", "words"))[0]] == [
+        [1, 2, 1, 2]
+    ] * 3

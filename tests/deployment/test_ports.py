@@ -77,3 +77,13 @@ def test_an_end_without_a_range_stays_float_with_a_warning(tmp_path):
 def test_a_format_that_cannot_express_them_refuses(tmp_path):
     with pytest.raises(fxquant.ExportError, match=r"\.pt files do not take the option integer_io"):
         fxquant.export(converted(Small(), "x86"), tmp_path / "m.pt", images(), integer_io=True)
+
+
+@pytest.mark.filterwarnings("error::fxquant.deployment.notes.ExportWarning")
+def test_a_half_precision_model_gets_integer_ends(tmp_path):
+    model = fxquant.convert(calibrated(two_layers().half(), x := images().half()))
+    fxquant.export(model, tmp_path / "m.onnx", x, integer_io=True)
+    assert (
+        onnx.load(tmp_path / "m.onnx").graph.input[0].type.tensor_type.elem_type
+        == onnx.TensorProto.UINT8
+    )

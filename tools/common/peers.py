@@ -96,12 +96,16 @@ def onnxruntime_dynamic(float_file: Path) -> Callable[[Tensor], Tensor]:
         return onnx_session(path)
 
 
-def onnxruntime_four_bits(float_file: Path, group_size: int) -> Callable[[Tensor], Tensor]:
-    """``MatMulNBitsQuantizer``, which leaves an embedding in float."""
+def onnxruntime_four_bits(
+    float_file: Path, group_size: int, accuracy_level: int | None = None
+) -> Callable[[Tensor], Tensor]:
+    """``MatMulNBitsQuantizer``, which leaves an embedding in float. Level 4 rounds the inputs."""
     from onnxruntime.quantization import matmul_nbits_quantizer as nbits
 
     nbits.logger.setLevel(logging.ERROR)
-    quantizer = nbits.MatMulNBitsQuantizer(_with_matmuls(float_file), block_size=group_size)
+    quantizer = nbits.MatMulNBitsQuantizer(
+        _with_matmuls(float_file), block_size=group_size, accuracy_level=accuracy_level
+    )
     quantizer.process()
     graph = quantizer.model.model.graph
     stored = {tensor.name for tensor in graph.initializer}

@@ -1,5 +1,7 @@
 """Gives convolutions the channel counts that ONNX Runtime's fast integer kernel takes."""
 
+from typing import Any
+
 import numpy
 import onnx_ir as ir
 
@@ -39,7 +41,7 @@ def move_strides_into_channels(graph: ir.Graph) -> None:
         rows, _, height, width = (codes := numpy.pad(codes, [(0, 0), (0, 0), *margins])).shape
         blocks = codes.reshape(rows, -1, height // 2, 2, width // 2, 2).transpose(0, 3, 5, 1, 2, 4)
         taps = constant(graph, blocks.reshape(rows, -1, height // 2, width // 2).copy())
-        folded = before(node, "SpaceToDepth", x.inputs[0], blocksize=2)
+        folded = _in_blocks(editing.Writer(node), x.inputs[0], codes.shape[1], *sizes)
         node.replace_input_with(0, before(node, "DequantizeLinear", folded, *x.inputs[1:]))
         node.replace_input_with(
             1, before(node, "DequantizeLinear", taps, *weight.inputs[1:], axis=0)
@@ -48,6 +50,14 @@ def move_strides_into_channels(graph: ir.Graph) -> None:
         node.attributes["pads"] = ir.AttrInt64s("pads", [*starts, *(pad // 2 for pad in pads[:2])])
         node.attributes["strides"] = ir.AttrInt64s("strides", [1, 1])
         node.attributes.pop("kernel_shape", None)
+
+
+def _in_blocks(op: editing.Writer, x: ir.Value | None, channels: int, *sizes: Any) -> ir.Value:
+    """SpaceToDepth, which ONNX Runtime 1.26 lacks for integers. It cancels the outer transposes."""
+    height, width = (size // 2 for size in sizes)
+    rows = op.Reshape(op.Transpose(x, perm=[0, 2, 3, 1]), [-1, 2, width, 2 * channels])
+    blocks = op.Reshape(op.Transpose(rows, perm=[0, 2, 1, 3]), [-1, height, width, 4 * channels])
+    return op.Transpose(blocks, perm=[0, 3, 1, 2])
 
 
 def round_up_channels(graph: ir.Graph) -> None:

@@ -17,7 +17,7 @@ _SCOPES = "pkg.torch.onnx.name_scopes"  # a list, which ends in the name of the 
 # Around an op's own node these convert, move or clamp, and an integer kernel absorbs them.
 _AUXILIARY = movement.ON_INTEGERS | {
     *("QuantizeLinear", "DequantizeLinear", "Cast", "CastLike", "Clip", "Max", "Min"),
-    *("Identity", "Dropout", "SpaceToDepth"),
+    *("Identity", "Dropout"),
 }
 _INTEGER = {
     *("QGemm", "QAttention", "ConvInteger", "MatMulInteger", "MatMulIntegerToFloat"),

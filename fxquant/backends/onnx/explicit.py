@@ -3,7 +3,7 @@
 import numpy
 import onnx_ir as ir
 
-from fxquant.backends.onnx import editing, kernels, movement
+from fxquant.backends.onnx import editing, htp, kernels, movement
 from fxquant.backends.onnx.editing import activation_source, array_of, constant
 from fxquant.spec.targets import Target
 
@@ -24,8 +24,7 @@ def arrange(graph: ir.Graph, target: Target) -> None:
         elif array_of(source.inputs[2]).dtype == numpy.uint16:
             _round_wide_gate(graph, node)
     if target.runtime == "qnn":
-        for node in [each for each in graph if each.op_type == "Concat"]:
-            _keep_saturation(graph, node)
+        htp.adapt(graph)
     if target.bias_bits is not None:
         kernels.quantize_biases(graph)
 
@@ -33,25 +32,6 @@ def arrange(graph: ir.Graph, target: Target) -> None:
 def _round(value: ir.Value, *qparams: ir.Value | None) -> None:
     codes = editing.interpose(value, "QuantizeLinear", *qparams)
     editing.interpose(codes, "DequantizeLinear", *qparams)
-
-
-def _keep_saturation(graph: ir.Graph, cat: ir.Node) -> None:
-    """The HTP has a kernel write straight into a cat, at that scale, and so skips its saturation.
-
-    A Min that changes nothing stops that. A Clip or an Add would be optimized away.
-    """
-    if (result := editing.only_user(cat.outputs[0], "QuantizeLinear")) is None:
-        return
-    for index, part in enumerate(cat.inputs):
-        source = activation_source(part)
-        if source is None or editing.same_qparams(source, result):
-            continue
-        scale, zero_point = map(array_of, source.inputs[1:])
-        op = editing.Writer(cat)
-        top = zero_point.dtype.type(numpy.iinfo(zero_point.dtype).max)
-        clipped = op.Min(part, op.DequantizeLinear(top, scale, zero_point))
-        codes = op.QuantizeLinear(clipped, *result.inputs[1:])
-        cat.replace_input_with(index, op.DequantizeLinear(codes, *result.inputs[1:]))
 
 
 def _round_wide_gate(graph: ir.Graph, node: ir.Node) -> None:

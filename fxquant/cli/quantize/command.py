@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from fxquant import deployment
 from fxquant.cli.loading import keywords_of, load_model
 from fxquant.cli.quantize import data, results
-from fxquant.cli.quantize.reader import Samples, inputs_of
+from fxquant.cli.quantize.reader import Samples, inputs_of, rejection
 from fxquant.deployment import registry
-from fxquant.errors import CalibrationError, Error, ExportError, first_line
+from fxquant.deployment.call import swap_buffers
+from fxquant.errors import CalibrationError, Error, ExportError
 from fxquant.match.registry import load_patterns
 from fxquant.report import inspect
 from fxquant.spec import targets
@@ -27,6 +28,7 @@ from fxquant.spec.targets import Target
 from fxquant.tuning.one_call import quantize
 from fxquant.tuning.outcome import Outcome
 from fxquant.util import warning_filters
+from fxquant.util.copying import structural_copy
 from fxquant.util.files import user_path
 from fxquant.util.terminal import plain
 from fxquant.util.values import Arguments, tensors_in
@@ -46,8 +48,7 @@ def run(options: argparse.Namespace) -> int:
         model = _model(options)
         samples = data.read(options, model, _say)
         count = max(1, min(len(samples.rows) // _ONE_IN, _MOST_HELD_OUT))
-        held_out = Samples(samples.example, samples.rows[:count])
-        fitted = Samples(samples.example, samples.rows[count:])
+        held_out, fitted = samples.split(count)
         first = next(fitted.like_the_example())
         example, batches = first.kwargs or first.args, _batches(model, fitted, options.batch_size)
         _say(f"Quantizing for {target.name}")
@@ -69,7 +70,9 @@ def run(options: argparse.Namespace) -> int:
         _say(f"Writing and checking {path}")
         deployed, written = _write(converted, path, example, chosen)
         _say("Measuring")
-        found = results.measure(model, deployed, held_out, target, written)
+        found = results.measure(
+            _with_state_of(converted, model), deployed, held_out, target, written
+        )
         if options.html:
             report = inspect(model, example, target, outcome.config, patterns)
             try:
@@ -79,9 +82,11 @@ def run(options: argparse.Namespace) -> int:
                     f"--html {options.html} cannot be written: {error.strerror}."
                 ) from error
     Console(width=None if sys.stdout.isatty() else 240).print(found.table(path.name, outcome))
-    if options.min_sqnr is None or (found.sqnr is not None and found.sqnr >= options.min_sqnr):
+    # Where the file gives only classes, ``quantize`` has judged the scores that they go by.
+    sqnr = outcome.sqnr if found.sqnr is None else found.sqnr
+    if options.min_sqnr is None or (sqnr is not None and sqnr >= options.min_sqnr):
         return 0
-    _say(f"{path} is written, but is below the goal of {options.min_sqnr:g} dB on those samples.")
+    _say(f"{path} is written, but is below the goal of {options.min_sqnr:g} dB.")
     return 1
 
 
@@ -108,7 +113,8 @@ def _check_before_the_work(
     options: argparse.Namespace, path: Path, target: Target, chosen: dict[str, Any]
 ) -> None:
     registry.checked_options(registry.for_file(path, target), chosen, path)
-    read = (options.model, options.weights, options.data, options.config, *options.patterns)
+    read = [options.model, options.model.rpartition(":")[0], options.weights, options.data]
+    read += [options.config, options.target, *options.patterns]
     taken = {user_path(each).resolve() for each in read if each}
     for flag, name in {"--out": options.out, "--html": options.html}.items():
         if name and (file := user_path(name).resolve()) in taken:
@@ -140,22 +146,25 @@ def _model(options: argparse.Namespace) -> nn.Module:
 
 def _batches(model: nn.Module, samples: Samples, size: int) -> list[Arguments]:
     """Of the example's own size, if the model takes no other."""
-    try:
-        with torch.no_grad():
-            next(samples.like_the_example()).feed(model)
-    except Exception as error:
+    if error := rejection(model, next(samples.like_the_example())):
         shapes = ", ".join("x".join(map(str, x.shape)) for x in inputs_of(samples.example))
         raise CalibrationError(
-            f"The model rejects an input of {shapes} ({first_line(error)}). Check --input."
-        ) from error
+            f"The model rejects an input of {shapes} ({error}). Check --input, which gives the "
+            "shapes that the model itself takes."
+        )
     batches = list(samples.batches(size))
-    try:
-        with torch.no_grad():
-            batches[0].feed(model), batches[-1].feed(model)
-    except Exception as error:  # noqa: BLE001 - the model may raise anything
-        _say(f"Calibrating at the batch size of --input, as others fail ({first_line(error)}).")
+    if error := rejection(model, batches[0]) or rejection(model, batches[-1]):
+        _say(f"Calibrating at the batch size of --input, as others fail ({error}).")
         return list(samples.like_the_example())
     return batches
+
+
+def _with_state_of(converted: nn.Module, model: nn.Module) -> nn.Module:
+    """A copy of the float model that starts where the file does."""
+    twin, state = structural_copy(model, clone=True), dict(converted.named_buffers())
+    own = dict(twin.named_buffers())
+    swap_buffers(twin, {path: state[path].clone() for path in own.keys() & state.keys()})
+    return twin
 
 
 def _write(

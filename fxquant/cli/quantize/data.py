@@ -37,9 +37,22 @@ def read(options: argparse.Namespace, model: nn.Module, say: Callable[[str], Non
         names = ", ".join(str(file.relative_to(root)) for file in stray[:_NAMED])
         rest = f" and {len(stray) - _NAMED} more" if len(stray) > _NAMED else ""
         say(f"Skipped, as no {kind.noun}: {names}{rest}.")
+    written = {user_path(name).resolve() for name in (options.out, options.html) if name}
+    if lost := [file for file in files_of_kind if file.resolve() in written]:
+        raise CalibrationError(
+            f"{lost[0]} is part of --data, and would be overwritten. Write elsewhere."
+        )
+    if kind is not images.Images and (options.mean or options.std or options.bgr or options.resize):
+        raise CalibrationError(
+            f"--mean, --std, --bgr and --resize are for images, and --data holds {kind.noun}. "
+            "Leave them out."
+        )
     given = example_from(options.input, model)
     reader = kind(options, model, None if given is None else Arguments.of(given))
     random.Random(0).shuffle(files_of_kind)  # a folder is often sorted by class
+    if reader.example is None:  # the first file then sets the shapes, so it should not be labels
+        files_of_kind.remove(largest := max(files_of_kind, key=lambda file: file.stat().st_size))
+        files_of_kind.insert(0, largest)
     rows, size, found = [], 0, _rows(reader, files_of_kind, options.samples, say)
     for row in with_progress(itertools.islice(found, options.samples), "Reading", options.samples):
         rows.append(row)
@@ -49,11 +62,12 @@ def read(options: argparse.Namespace, model: nn.Module, say: Callable[[str], Non
         raise CalibrationError(
             f"{root} gives {'only one sample' if rows else 'no sample that can be read'}. It takes "
             "one to calibrate on and one to judge on, and a hundred or so to do that well."
+            f"{kind.advice}"
         )
     assert reader.example is not None
     say(f"Read {len(rows)} samples of {kind.noun}. {reader.description()}")
     random.Random(0).shuffle(rows)
-    return Samples(reader.example, rows)
+    return Samples(reader.example, rows, reader.is_whole)
 
 
 def _files_in(root: Path) -> list[Path]:

@@ -76,10 +76,10 @@ class Images(Reader):
         try:
             with warning_filters.ignored(), Image.open(file) as stored:
                 image = ImageOps.exif_transpose(stored)
-                if image.mode.startswith("I"):  # converting 16 bits would saturate them
-                    image = Image.fromarray(
-                        (numpy.array(image).clip(0, 65535) >> 8).astype("uint8")
-                    )
+                if image.mode in ("I", "F"):
+                    raise UnreadableError("32-bit pixels have no fixed range; give them as tensors")
+                if image.mode.startswith("I;16"):  # converting would saturate them
+                    image = Image.fromarray((numpy.array(image) >> 8).astype("uint8"))
                 if image.has_transparency_data and self.channels < 4:
                     white = Image.new("RGBA", image.size, "white")
                     image = Image.alpha_composite(white, image.convert("RGBA"))

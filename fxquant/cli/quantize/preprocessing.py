@@ -47,6 +47,10 @@ def preprocessing_for(options: argparse.Namespace, model: nn.Module) -> Preproce
             changes[key] = tuple(value for part in given for value in part)
     if 0 in changes.get("std", ()):
         raise ConfigError("--std has a 0, and images are divided by it. Give the real one, or 1.")
+    if any(abs(value) > 1 for value in changes.get("mean", ())):
+        raise ConfigError(
+            "--mean is above 1, and pixels go from 0 to 1 here. Divide --mean and --std by 255."
+        )
     if options.resize:
         changes["crop"] = None if options.resize == "stretch" else (own and own.crop) or 1.0
     if changes:

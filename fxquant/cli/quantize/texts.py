@@ -20,6 +20,8 @@ _LENGTH = 128
 
 class Texts(Reader):
     noun = "text"
+    advice = " For little text, give a shorter --input, such as 1x32:int64."
+    short = ""  # the texts so far that fill no window
 
     def __init__(
         self, options: argparse.Namespace, model: nn.Module, example: Arguments | None
@@ -75,7 +77,7 @@ class Texts(Reader):
         if "\0" in (text := decoded(raw)):
             raise UnreadableError("it is not text")
         windows = self.tokenizer(
-            text,
+            text := f"{self.short}{text}",
             truncation=True,
             max_length=self.length,
             return_overflowing_tokens=True,
@@ -84,8 +86,7 @@ class Texts(Reader):
         )
         columns = [windows[key] for key in self.keys]
         rows = [row for row in zip(*columns, strict=True) if len(row[0]) == self.length]
-        if not rows:
-            raise UnreadableError(f"it is shorter than {self.length} tokens")
+        self.short = "" if rows else f"{text}\n"
         return [
             tuple(torch.tensor(ids, dtype=x.dtype) for ids, x in zip(row, self.inputs, strict=True))
             for row in random.Random(0).sample(rows, min(most, len(rows)))

@@ -27,9 +27,10 @@ def in_float(model: nn.Module, example_inputs: Any, target: Target) -> nn.Module
     """The float model on the target's runtime, through the same exporter."""
     if target.runtime in ("x86", "reference"):
         return set_mode(structural_copy(model, clone=True), False)
-    return lower(
-        convert(auto_prepare(model, target=target, config=Config(keep_float=["*"]))), example_inputs
-    )
+    prepared = auto_prepare(model, target=target, config=Config(keep_float=["*"]), copy=True)
+    with torch.no_grad():  # so that it has graphs for this kind of call
+        Arguments.of(example_inputs).feed(set_mode(prepared, False))
+    return lower(convert(prepared), example_inputs)
 
 
 def benchmark(model: nn.Module, prepared: nn.Module, example_inputs: Any) -> Timing:
