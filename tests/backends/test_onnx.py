@@ -24,7 +24,7 @@ def test_resnet18_shrinks_and_stays_in_integers_throughout(tmp_path):
     assert (
         ops.count("QuantizeLinear") == 1
         and "DequantizeLinear" not in ops
-        and ops.count("Transpose") <= 2
+        and ops[ops.index("QLinearConv") :].count("Transpose") <= 1
     )
     assert b".py" not in path.read_bytes()[:200_000]
     onnx.checker.check_model(path, full_check=True)

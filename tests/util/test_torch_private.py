@@ -21,6 +21,12 @@ def wrapped(x):
     return x
 
 
+def test_the_batch_norm_of_a_functional_graph():
+    program = torch.export.export(torch.nn.BatchNorm1d(2).eval(), (torch.ones(3, 2),))
+    nodes = program.run_decompositions({}).graph.nodes
+    assert private.BATCH_NORM_IN_EVAL in [node.target for node in nodes]
+
+
 def test_each_name_has_a_test_here():
     with open(__file__) as file:
         tests = file.read()
