@@ -11,6 +11,10 @@ def label_of(node: fx.Node) -> str | None:
     return node.meta.get(CUSTOM, {}).get(LABEL)
 
 
+def is_random(node: fx.Node) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def plain_attention(
     q: Tensor,
     k: Tensor,

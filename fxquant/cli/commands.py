@@ -19,6 +19,7 @@ from fxquant.report.timing.inference import benchmark
 from fxquant.report.timing.training import profile
 from fxquant.spec import targets
 from fxquant.spec.config import Config
+from fxquant.tuning.outcome import Outcome
 from fxquant.util import files
 from fxquant.util.terminal import table
 
@@ -59,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
         measures = [profile] * options.profile + [benchmark] * options.benchmark
         timings = [[measure(model, each, example) for measure in measures] for each in prepared]
     if options.html:
-        _write_page(reports[0], timings[0], options.html)
+        write_page(reports[0], timings[0], options.html)
     if options.json:
         data = [
             r.to_dict() | {t.key: t.to_dict() for t in ts}
@@ -76,9 +77,11 @@ def run(options: argparse.Namespace) -> int:
     return 0 if options.fail_under is None else max(_gate(r, options.fail_under) for r in reports)
 
 
-def _write_page(report: Report, timings: list[Timing], path: str) -> None:
+def write_page(
+    report: Report, timings: list[Timing], path: str, outcome: Outcome | None = None
+) -> None:
     try:
-        files.write_text(path, page.render(report.summary, report.ops, timings=timings))
+        files.write_text(path, page.render(report.summary, report.ops, None, outcome, timings))
     except OSError as error:
         raise Error(f"--html {path} cannot be written: {error.strerror}.") from error
 

@@ -105,13 +105,15 @@ def write(
     """``export``. Returns what runs the file, if anything does, and the example as it takes it."""
     (parts, inner), example = entry.locate(converted, "export"), _call_of(example_inputs)
     installed = registry.for_file(path, parts.target)
-    model = parts.root
+    model, declared = parts.root, installed.backend.options
+    chosen = {name: v for name, v in flags.items() if v or (v is False and name in declared)}
+    options = {**options, **chosen}
     if not installed.backend.holds_model:
         example = Call(*key_values.opened((example.args, example.kwargs))).map(_on_host)
         with alone():
             model = entry.as_model(parts, inner, method, example)
             model, example = _in_float32(model, example, torch.bfloat16)
-            if flags.get("integer_io") or options.get("integer_io"):  # no end is left to be half
+            if options.get("integer_io"):  # no end is left to be half
                 model, example = _in_float32(model, example, torch.float16)
     elif inner or method != "forward":
         raise ExportError(
@@ -120,9 +122,7 @@ def write(
         )
     with alone():
         expected = Expectation(model, example)
-    declared = installed.backend.options
-    chosen = {name: v for name, v in flags.items() if v or (v is False and name in declared)}
-    options = registry.checked_options(installed, {**options, **chosen}, path)
+    options = registry.checked_options(installed, options, path)
     try:
         if not path.parent.is_dir() or path.is_dir():
             raise ExportError(f"{path} cannot be written. Name a file in a folder that exists.")

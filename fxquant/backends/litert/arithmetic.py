@@ -14,9 +14,9 @@ from fxquant.backends.litert.layouts import (
     NoFormError,
     Order,
     Value,
-    Weight,
     dtype_name,
     plain_order,
+    values_of,
 )
 
 _UNARY = {
@@ -24,7 +24,7 @@ _UNARY = {
     **{name: name.upper() for name in ("tanh", "floor", "ceil", "round", "sign", "logical_not")},
     **{"sigmoid": "LOGISTIC", "hardswish": "HARD_SWISH", "hardsigmoid": HARD_SIGMOID},
 }
-_BINARY = ("mul", "pow", "maximum", "minimum", "logical_and", "logical_or")
+_BINARY = ("mul", "maximum", "minimum", "logical_and", "logical_or")
 _ON_BOOLEANS = {"bitwise_and": "LOGICAL_AND", "bitwise_or": "LOGICAL_OR"}
 _COMPARISONS = {
     **{"eq": "EQUAL", "ne": "NOT_EQUAL", "lt": "LESS", "gt": "GREATER"},
@@ -62,7 +62,7 @@ def _compare(code: str, b: Builder, *operands: Any) -> Value:
         torch.empty([1] * x.rank, dtype=getattr(torch, x.node.dtype)) if isinstance(x, Value) else x
         for x in operands
     )
-    dtype = torch.result_type(*(x.values if isinstance(x, Weight) else x for x in kinds))
+    dtype = torch.result_type(*map(values_of, kinds))
     return b.finish(code, [b.arranged(x, order, dtype) for x in operands], order)
 
 

@@ -51,6 +51,10 @@ class Node:
     def but(self, **changes: Any) -> "Node":
         return dataclasses.replace(self, **changes)
 
+    def rewired(self, new: Mapping["Node", "Node"]) -> "Node":
+        """The same op on what a pass has made of its inputs."""
+        return self.but(inputs=tuple(new[x] for x in self.inputs)) if self.inputs else self
+
     def reading(self, first: "Node") -> "Node":
         """The same op on another first input, whose type its result has too."""
         return self.but(

@@ -40,7 +40,7 @@ class _Fusion:
             if old.code == "QUANTIZE" and old.encoding:
                 self.new[old] = self._codes(old.inputs[0], old.encoding)
                 continue
-            node = old.but(inputs=tuple(self.new[x] for x in old.inputs)) if old.inputs else old
+            node = old.rewired(self.new)
             codes = graph.codes_behind(node.inputs[0]) if node.inputs else None
             if codes is not None and codes.data is None and _keeps_codes(node):
                 node = graph.dequantize(_moved(node, codes))

@@ -12,7 +12,14 @@ from torch import Tensor
 
 from fxquant.backends.litert import arithmetic, graph, shapes
 from fxquant.backends.litert.graph import Encoding, Node
-from fxquant.backends.litert.layouts import Builder, NoFormError, Value, Weight, plain_order
+from fxquant.backends.litert.layouts import (
+    Builder,
+    NoFormError,
+    Value,
+    Weight,
+    plain_order,
+    values_of,
+)
 from fxquant.backends.ports import CHANNELS_LAST
 from fxquant.spec.layout import Layout
 from fxquant.util.torch_private import NEAREST_EXACT
@@ -75,10 +82,6 @@ def _bias(b: Builder, bias: Any, count: int) -> Node:
     return graph.constant(numpy.zeros(count, "float32")) if bias is None else b.arranged(bias)
 
 
-def _shape_of(weight: Any) -> Sequence[int]:
-    return (weight.values if isinstance(weight, Weight) else weight).shape
-
-
 def _convolution(
     rank: int,
     b: Builder,
@@ -90,7 +93,7 @@ def _convolution(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Value:
-    x, (rows, columns, *size) = _as_image(b, x, rank), _shape_of(weight)
+    x, (rows, columns, *size) = _as_image(b, x, rank), values_of(weight).shape
     given = {"stride": stride, "padding": padding, "dilation": dilation}
     steps, margins, gaps = Layout(f"conv{rank}d").geometry(given, size)
     size, steps, gaps = (_for_both_axes(each, rank, 1) for each in (size, steps, gaps))
@@ -119,7 +122,7 @@ def _transposed_convolution(
     dilation: Any = 1,
 ) -> Value:
     """LiteRT's has no groups, dilation or padding. Zeros in the filter and a crop stand in."""
-    x, (columns, share, *size) = _as_image(b, x, rank), _shape_of(weight)
+    x, (columns, share, *size) = _as_image(b, x, rank), values_of(weight).shape
     size, steps, gaps = (_for_both_axes(each, rank, 1) for each in (size, stride, dilation))
     crops, extras = (_for_both_axes(each, rank, 0) for each in (padding, output_padding))
     span = [
@@ -145,7 +148,7 @@ def _transposed_convolution(
 
 
 def _linear(b: Builder, x: Any, weight: Any, bias: Any = None) -> Value:
-    x, (rows, columns) = b.value(x), _shape_of(weight)
+    x, (rows, columns) = b.value(x), values_of(weight).shape
     places = torch.arange(columns)
     if (whole := x.unflattened) is not None:
         order = (0, *(axis for axis in whole.order if axis))

@@ -48,6 +48,10 @@ class Weight(NamedTuple):
     scales: Tensor
 
 
+def values_of(x: Any) -> Any:
+    return x.values if isinstance(x, Weight) else x
+
+
 def plain_order(rank: int) -> Order:
     return tuple(range(rank))
 
@@ -122,7 +126,7 @@ class Builder:
 
 
 def _tensor(x: Any, dtype: torch.dtype | None = None) -> Tensor:
-    return torch.as_tensor(x.values if isinstance(x, Weight) else x, dtype=dtype)
+    return torch.as_tensor(values_of(x), dtype=dtype)
 
 
 def _transposed(x: Node, places: Order) -> Node:

@@ -15,7 +15,7 @@ _HOSTS = {*_FILTER_AXES, "ADD", "MUL"}
 def spelled_out(outputs: Sequence[Node]) -> list[Node]:
     uses, new = graph.use_counts(outputs), dict[Node, Node]()
     for old in graph.in_order(outputs):
-        node = old.but(inputs=tuple(new[x] for x in old.inputs)) if old.inputs else old
+        node = old.rewired(new)
         if node.code == CLAMP:
             node = _clamp(node, may_fuse=uses[old.inputs[0]] == 1)
         elif node.code == HARD_SIGMOID:

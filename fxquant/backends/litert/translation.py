@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.export import ExportedProgram
 
 from fxquant.backends import ports
-from fxquant.backends.captured import label_of
+from fxquant.backends.captured import is_random, label_of
 from fxquant.backends.half_precision import widened
 from fxquant.backends.litert import arithmetic, decompositions, graph, layers, shapes
 from fxquant.backends.litert.graph import Encoding, Node
@@ -44,6 +44,7 @@ def _requantize(
 
 _TABLE = shapes.TABLE | arithmetic.TABLE | layers.TABLE | {"requantize": _requantize}
 _VIEWS = ("view", "permute", "squeeze", "unsqueeze", "slice", "clone", "alias")
+_WHOLE = ("pad", "matmul", "softmax", "log_softmax", "hardswish", "hardsigmoid")
 _FROM_SHAPE = ("full_like", "empty_like")
 
 
@@ -89,7 +90,7 @@ def _decomposed(program: ExportedProgram) -> ExportedProgram:
     with capture.quiet():
         table = torch.export.default_decompositions()
         for op in list(table.keys()):
-            if _translation_of(op) and _is_kept_whole(op):
+            if _is_kept_whole(op):
                 table.pop(op)
         table.update(decompositions.TABLE)
         return program.run_decompositions(table)
@@ -101,9 +102,6 @@ def _is_kept_whole(op: Any) -> bool:
     return op.__name__ in _TABLE or name in {*layers.TABLE, *_WHOLE}
 
 
-_WHOLE = ("pad", "matmul", "softmax", "log_softmax", "hardswish", "hardsigmoid")
-
-
 def _result(builder: Builder, node: Any, values: dict[fx.Node, Any]) -> Any:
     if node.op != "call_function":
         raise NoFormError
@@ -113,8 +111,7 @@ def _result(builder: Builder, node: Any, values: dict[fx.Node, Any]) -> Any:
     if node.target.__name__.partition(".")[0] in _FROM_SHAPE:
         like = node.meta["val"]
         return torch.full(like.shape, (*args, 0)[1], dtype=like.dtype)
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    if not (is_random or any(_is_computed(values[each]) for each in node.all_input_nodes)):
+    if not (is_random(node) or any(_is_computed(values[each]) for each in node.all_input_nodes)):
         return _folded(node, values)
     if (translation := _translation_of(node.target)) is None:
         raise NoFormError

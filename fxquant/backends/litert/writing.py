@@ -56,7 +56,7 @@ def _with_integer_ends(inputs: list[Node], outputs: list[Node]) -> tuple[list[No
         if source is not None and source.code == graph.INPUT and uses[source] == 1:
             new[old] = taken[source] = source.but(dtype=old.dtype, encoding=old.encoding)
         else:
-            new[old] = old.but(inputs=tuple(new[x] for x in old.inputs)) if old.inputs else old
+            new[old] = old.rewired(new)
     return [taken.get(x, x) for x in inputs], [new[output] for output in outputs]
 
 

@@ -103,6 +103,11 @@ def interpose(value: ir.Value, op_type: str, *inputs: ir.Value | None) -> ir.Val
     return node.outputs[0]
 
 
+def round_at(value: ir.Value, *qparams: ir.Value | None) -> None:
+    """Put a QuantizeLinear and its DequantizeLinear on a value."""
+    interpose(interpose(value, "QuantizeLinear", *qparams), "DequantizeLinear", *qparams)
+
+
 def replace(old: ir.Value, new: ir.Value) -> None:
     _redirect(old, new, list(old.uses()))
 

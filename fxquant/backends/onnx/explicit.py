@@ -20,18 +20,13 @@ def arrange(graph: ir.Graph, target: Target) -> None:
             editing.replace(node.outputs[0], source.inputs[0])  # type: ignore[arg-type]
         elif movement.keeps_steps(node):
             for output in node.outputs[: 1 if node.op_type == "MaxPool" else None]:
-                _round(output, *source.inputs[1:])
+                editing.round_at(output, *source.inputs[1:])
         elif array_of(source.inputs[2]).dtype == numpy.uint16:
             _round_wide_gate(graph, node)
     if target.runtime == "qnn":
         htp.adapt(graph)
     if target.bias_bits is not None:
         kernels.quantize_biases(graph)
-
-
-def _round(value: ir.Value, *qparams: ir.Value | None) -> None:
-    codes = editing.interpose(value, "QuantizeLinear", *qparams)
-    editing.interpose(codes, "DequantizeLinear", *qparams)
 
 
 def _round_wide_gate(graph: ir.Graph, node: ir.Node) -> None:
@@ -47,4 +42,6 @@ def _round_wide_gate(graph: ir.Graph, node: ir.Node) -> None:
         gate = node.outputs[0]
     else:
         return
-    _round(gate, constant(graph, numpy.float32(2.0**-16)), constant(graph, numpy.uint16(0)))
+    editing.round_at(
+        gate, constant(graph, numpy.float32(2.0**-16)), constant(graph, numpy.uint16(0))
+    )

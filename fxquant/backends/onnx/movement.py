@@ -39,8 +39,7 @@ def _hoist_quantizer(kernel: ir.Node) -> None:
     while (user := editing.only_user(value)) is not None and user.op_type in _REARRANGING:
         value = user.outputs[0]
     if user is not None and user.op_type == "QuantizeLinear" and value is not kernel.outputs[0]:
-        codes = editing.interpose(kernel.outputs[0], "QuantizeLinear", *user.inputs[1:])
-        editing.interpose(codes, "DequantizeLinear", *user.inputs[1:])
+        editing.round_at(kernel.outputs[0], *user.inputs[1:])
 
 
 def keeps_steps(node: ir.Node) -> bool:

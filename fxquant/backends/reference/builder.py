@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from fxquant.backends.captured import label_of
+from fxquant.backends.captured import is_random, label_of
 from fxquant.backends.half_precision import widened
 from fxquant.backends.reference import kernels
 from fxquant.backends.reference.arguments import encode
@@ -84,7 +84,7 @@ class _Builder:
 
     def _add(self, node: Any) -> None:
         source = node.args[0] if node.args else None
-        if all(value in self.constants for value in node.all_input_nodes) and not _is_random(node):
+        if all(value in self.constants for value in node.all_input_nodes) and not is_random(node):
             self._fold(node)
         elif node.target is _REQUANTIZE:
             self.codes[node] = self._quantized(source, Encoding(*node.args[1:5]), node.name)
@@ -220,10 +220,6 @@ class _Builder:
 
 def _name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", "").partition(".")[0]
-
-
-def _is_random(node: fx.Node) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _is_awaited(node: fx.Node) -> bool:

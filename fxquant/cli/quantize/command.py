@@ -14,12 +14,13 @@ from rich.console import Console
 from torch import Tensor, nn
 
 from fxquant import deployment
+from fxquant.cli.commands import write_page
 from fxquant.cli.loading import keywords_of, load_model
 from fxquant.cli.quantize import data, results
 from fxquant.cli.quantize.reader import Samples, inputs_of, rejection
 from fxquant.deployment import registry
 from fxquant.deployment.call import swap_buffers
-from fxquant.errors import CalibrationError, Error, ExportError
+from fxquant.errors import CalibrationError, ExportError
 from fxquant.match.registry import load_patterns
 from fxquant.report import inspect
 from fxquant.spec import targets
@@ -75,12 +76,7 @@ def run(options: argparse.Namespace) -> int:
         )
         if options.html:
             report = inspect(model, example, target, outcome.config, patterns)
-            try:
-                report.to_html(options.html, outcome=outcome)
-            except OSError as error:
-                raise Error(
-                    f"--html {options.html} cannot be written: {error.strerror}."
-                ) from error
+            write_page(report, [], options.html, outcome)
     Console(width=None if sys.stdout.isatty() else 240).print(found.table(path.name, outcome))
     # Where the file gives only classes, ``quantize`` has judged the scores that they go by.
     sqnr = outcome.sqnr if found.sqnr is None else found.sqnr
