@@ -1,4 +1,4 @@
-"""Stores the tests' fixtures with a release: store_fixtures.py COMMIT ARCHIVE.tar.xz
+"""Stores the tests' fixtures with a release: store_fixtures.py COMMIT FORMAT_VERSION
 
 The release comes from the git history, and runs in a process of its own.
 """
@@ -67,16 +67,40 @@ def store_others(path: Path) -> None:
     torch.save(others, path)
 
 
-def main() -> None:
-    if sys.argv[1] == "--store":
-        from support.stored_models import CASES
+def store_pretrained(folder: Path) -> None:
+    import torch
+    from support import stored_models
 
-        for name, case in CASES.items():
-            store_case(case, Path("files", name))
-        return store_others(Path("files", "others.pickle"))
+    import fxquant
+
+    prepared, ids = fxquant.auto_prepare(stored_models.encoder().eval()), torch.randint(9, (4, 8))
+    fxquant.calibrate(prepared, [ids])
+    for name, model in (("prepared", prepared), ("converted", fxquant.convert(prepared))):
+        model.save_pretrained(folder / name)
+        torch.save([ids, model(ids).last_hidden_state.detach()], folder / f"{name}.data")
+
+
+def store_all(version: int, folder: Path) -> None:
+    from support.stored_models import cases_of
+
+    for name, case in cases_of(version).items():
+        store_case(case, folder / name)
+    store_others(folder / "others.pickle")
+    if version >= 2:
+        store_pretrained(folder)
+
+
+def without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
+
+
+def main() -> None:
+    commit, version = sys.argv[1:]
+    if commit == "--store":
+        return store_all(int(version), Path("files"))
     from common import releases
 
-    commit, destination = sys.argv[1:]
+    destination = releases.ROOT / "tests" / "fixtures" / f"release_v{version}.tar.xz"
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         environment = releases.unpack(commit, folder)
@@ -84,11 +108,11 @@ def main() -> None:
         shutil.copytree(releases.ROOT / "tests" / "support", folder / "support")
         shutil.copy(__file__, folder / "store.py")
         (folder / "files").mkdir()
-        command = [sys.executable, "-W", "ignore", "store.py", "--store"]
+        command = [sys.executable, "-W", "ignore", "store.py", "--store", version]
         subprocess.run(command, cwd=folder, env=environment, check=True)
         with tarfile.open(destination, "w:xz") as archive:
             for file in sorted((folder / "files").iterdir()):
-                archive.add(file, file.name)
+                archive.add(file, file.name, filter=without_owner)
 
 
 if __name__ == "__main__":

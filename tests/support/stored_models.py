@@ -87,6 +87,33 @@ def pooled():
     return nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2), Gain(), nn.Conv2d(4, 2, 1))
 
 
+class Chunked(nn.Module):
+    """A branch on a size, and a loop."""
+
+    def __init__(self):
+        super().__init__()
+        self.inner, self.head = nn.Linear(8, 8), nn.Linear(8, 3)
+
+    def forward(self, x):
+        for _ in range(x.shape[1] // 4):
+            x = x + F.relu(self.inner(x))
+        return self.head(x if x.dim() == 3 else x[None])
+
+
+def wide():
+    return nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 3))
+
+
+def encoder():
+    import transformers
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "max_position_embeddings": 8}
+    config = transformers.BertConfig(
+        vocab_size=9, num_hidden_layers=1, num_attention_heads=2, **sizes
+    )
+    return transformers.BertModel(config)
+
+
 @fxquant.fusion
 def conv_pool(x: Tensor, conv: nn.Conv2d) -> Tensor:
     """Version 1's rules do not match this to ``nn.MaxPool2d(2)``, and later ones do."""
@@ -122,3 +149,17 @@ CASES = {
         pooled, IMAGES, {"patterns": [conv_pool, fxquant.rule(Gain, "fixed", range=(-1, 1))]}
     ),
 }
+
+
+def cases_of(version):
+    """Those that a release with this format version can store."""
+    if version == 1:
+        return CASES
+    groups = fxquant.Config(4, None, group_size=16)
+    return CASES | {
+        "blocks": Case(Chunked, TOKENS),
+        "groups": Case(wide, TOKENS, {"config": groups}, refines=True),
+        "dynamic": Case(outliers, TOKENS, {"config": fxquant.Config(dynamic_activations=True)}),
+        "sixteen": Case(Residual, IMAGES, {"config": fxquant.Config(8, 16), "target": "reference"}),
+        "onnx": Case(Residual, IMAGES, {"target": "onnxruntime"}),
+    }
