@@ -49,17 +49,6 @@ def with_progress(items: Iterable[T], description: str, total: int | None = None
     )
 
 
-def feed_all(
-    model: nn.Module,
-    loader: Iterable[Any],
-    forward: Forward | None,
-    description: str,
-    limit: int | None,
-) -> None:
-    for index, batch in numbered(loader, description, limit):
-        feed(model, batch, forward, index)
-
-
 def numbered(
     loader: Iterable[Any], description: str, limit: int | None, may_be_empty: bool = False
 ) -> Iterator[tuple[int, Any]]:

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from fxquant.layers.affine import smoothed
 from fxquant.layers.fake_quantize import clamped
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
-from fxquant.layers.quantizer import Quantizer, smoothed
+from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.weighted import Layer
 from fxquant.prepared.store import WEIGHTS, Store
 

@@ -12,9 +12,9 @@ from fxquant.deployment.call import Call, Result
 from fxquant.deployment.ties import FirstOfEqualValues
 from fxquant.errors import FallbackWarning
 from fxquant.layers import affine
+from fxquant.layers.affine import smoothed
 from fxquant.layers.fake_quantize import Clamp
 from fxquant.layers.integer import FixedQuantizer, IntegerLayer
-from fxquant.layers.quantizer import smoothed
 from fxquant.prepared.parts import parts_of
 from fxquant.spec.number_format import NumberFormat
 from fxquant.util import warning_filters

@@ -192,3 +192,10 @@ def fake_quantize_dynamically(x: Tensor, number_format: NumberFormat) -> Tensor:
     if not x.requires_grad:
         return rounded
     return StraightThrough.apply(x, rounded)
+
+
+def smoothed(x: Tensor, factors: Tensor | None, axis: int) -> Tensor:
+    """``x`` with each channel divided by its factor. ``axis`` counts from the end."""
+    if factors is None:
+        return x
+    return x * (1 / factors[: x.shape[axis]]).view(-1, *[1] * (-1 - axis)).to(x.dtype)

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from fxquant.errors import ModelError
 from fxquant.layers import affine
-from fxquant.layers.affine import Number, QParams
+from fxquant.layers.affine import Number, QParams, smoothed
 from fxquant.layers.bias import rounded_bias
 from fxquant.layers.fake_quantize import Clamp, clamped, covers
-from fxquant.layers.quantizer import Quantizer, smoothed
+from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.state import State, is_on_host
 from fxquant.layers.weighted import LayerCall, Options, compute
 from fxquant.spec.layout import Layout

@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning
+from fxquant.layers.affine import smoothed
 from fxquant.layers.kernels import activations, on_cpu, threads
-from fxquant.layers.quantizer import Quantizer, smoothed
+from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.state import Flag, select
 from fxquant.stored import Stored
 

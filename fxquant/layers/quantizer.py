@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from fxquant.errors import FallbackWarning
 from fxquant.layers import affine, fake_quantize, state
-from fxquant.layers.affine import QParams
+from fxquant.layers.affine import QParams, smoothed
 from fxquant.layers.fake_quantize import Clamp, clamped, covers
-from fxquant.layers.kernels import activations, on_cpu, sizes, threads
+from fxquant.layers.kernels import activations, compiled, on_cpu, sizes, threads
 from fxquant.layers.ranges import GROWTH, MOMENTUM, NARROWEST, reach_per_norm
 from fxquant.layers.state import LEAST_WEIGHT, Flag, State, is_on_host
 from fxquant.layers.switches import Switches
@@ -153,6 +153,10 @@ class Quantizer(State):
             y = self._in_cpu_kernels(x, clamp, channel_axis, observing is True, is_spent)
             if y is not None:
                 return y
+        if isinstance(quantizing, Tensor) and threads.takes_compiled(x):
+            y = self._in_compiled_kernels(x, clamp, channel_axis, quantizing, observing)
+            if y is not None:
+                return y
         smooth = x if channel_axis is None else smoothed(x, self.smoothing_factors(), channel_axis)
         if not self.is_rounding:
             return clamped(smooth, clamp)
@@ -198,13 +202,19 @@ class Quantizer(State):
             return None
         return activations.fake_quantize(x, log_gain, site)
 
+    def _has_cpu_kernel(self, clamp: Clamp | None) -> bool:
+        only_rounds = self.is_rounding and self.switches.on_tensor is None
+        return (
+            only_rounds
+            and self.format.codes.rounding == "half_even"
+            and sizes.has_kernel_for(clamp)
+        )
+
     def _in_cpu_kernels(
         self, x: Tensor, clamp: Clamp | None, axis: int | None, observing: bool, is_spent: bool
     ) -> Tensor | None:
         """None if no kernel fits, or there is no range to round to."""
-        if not (self.is_rounding and self.format.codes.rounding == "half_even"):
-            return None
-        if self.switches.on_tensor is not None or not sizes.has_kernel_for(clamp):
+        if not self._has_cpu_kernel(clamp):
             return None
         x, factors = on_cpu.dense(x), None if axis is None else self.smoothing_factors()
         if (runs := on_cpu.Runs.of(x, factors, axis)) is None:
@@ -220,6 +230,27 @@ class Quantizer(State):
         if self.format.learned:
             scale = self._qparams_in_tensors(self._unweighted_range()).scale
         return on_cpu.fake_quantize(x, scale, on_cpu.Rounding(runs, qparams, clamp, is_spent))
+
+    def _in_compiled_kernels(
+        self, x: Tensor, clamp: Clamp | None, axis: int | None, quantizing: Tensor, observing: Flag
+    ) -> Tensor | None:
+        """None if no kernel fits. Without ``axis``, the layer before it divides by the factors."""
+        if self.format.learned or not self._has_cpu_kernel(clamp):
+            return None
+        along = axis or self.channel_axis or 0
+        factors = self.smoothing_factors() if along else None
+        if factors is not None and (x.dim() < -along or len(factors) < x.shape[along]):
+            return None
+        if observing is False:
+            unweighted = self._unweighted_range()
+        else:
+            seen = factors if factors is None or axis else torch.where(quantizing, 1.0, factors)
+            observed = self._observe(compiled.extremes(x.detach(), seen, along), clamp, observing)
+            assert observed is not None
+            unweighted = observed
+        divisors = torch.where(quantizing, factors, 1.0) if axis and factors is not None else None
+        qparams, is_on = self._qparams_in_tensors(unweighted), unweighted[2].logical_and(quantizing)
+        return compiled.fake_quantize(x, qparams, is_on, divisors, along, clamp)
 
     def _round_on_host(self, x: Tensor, clamp: Clamp | None, escapes: bool) -> Tensor:
         qparams, codes = self.qparams(), self.format.codes
@@ -322,10 +353,3 @@ class Quantizer(State):
 def _limits(clamp: Clamp | None) -> tuple[float, float]:
     floor, ceiling = clamp or (None, None)
     return -math.inf if floor is None else floor, math.inf if ceiling is None else ceiling
-
-
-def smoothed(x: Tensor, factors: Tensor | None, axis: int) -> Tensor:
-    """``x`` with each channel divided by its factor. ``axis`` counts from the end."""
-    if factors is None:
-        return x
-    return x * (1 / factors[: x.shape[axis]]).view(-1, *[1] * (-1 - axis)).to(x.dtype)

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from fxquant.layers import affine
 from fxquant.layers import norm as batch_norm
-from fxquant.layers.affine import QParams, per_row
+from fxquant.layers.affine import QParams, per_row, smoothed
 from fxquant.layers.bias import LARGEST_CODE, rounded_bias
-from fxquant.layers.kernels import launch, on_cpu, sizes, threads, weights
+from fxquant.layers.kernels import compiled, launch, on_cpu, sizes, threads, weights
 from fxquant.layers.kernels.weights import Operands, Trained
 from fxquant.layers.norm import FunctionalNorm, Norm
-from fxquant.layers.quantizer import Quantizer, smoothed
+from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.state import Flag, select
 from fxquant.layers.switches import Switches
 from fxquant.layers.weight_quantizer import REACH, Fit, WeightQuantizer
@@ -319,7 +319,9 @@ class Layer(Stored, nn.Module):
 
     def _rounded_on_cpu(self, call: LayerCall, folds: bool) -> Operands | None:
         """As ``_rounded_operands``, if the CPU's kernel fits."""
-        if not threads.takes(call.weight, 0 if call.input is None else call.input.numel()):
+        work = 0 if call.input is None else call.input.numel()
+        is_compiled = not folds and threads.takes_compiled(call.weight, work)
+        if not (is_compiled or threads.takes(call.weight, work)):
             return None
         own, before = self.quantizer.format, call.input_quantizer
         codes = own.depthwise_codes if self.layout.is_depthwise(call.weight) else own.codes
@@ -327,6 +329,8 @@ class Layer(Stored, nn.Module):
             return None
         if own.learned or not codes.symmetric or codes.dtype.bits in REACH or own.bias_bits != 32:
             return None
+        if is_compiled:
+            return self._rounded_by_compiled_op(call, sizes.step_limits(codes))
         if (fit := call.fit()).is_refined:
             return None
         if folds:
@@ -342,6 +346,16 @@ class Layer(Stored, nn.Module):
         return on_cpu.RoundedOperands.apply(
             rows, bias, gains, sizes.step_limits(codes), input_scale
         )
+
+    def _rounded_by_compiled_op(
+        self, call: LayerCall, limits: tuple[float, float]
+    ) -> Operands | None:
+        rows, fit, quantizer = call.rows(), call.fit(), self.quantizer
+        if fit.log_clip is None or not (quantizer.fits(rows) and len(rows) <= quantizer.rows):
+            return None
+        state = fit.log_clip.exp(), quantizer.offsets, torch.as_tensor(fit.is_refined)
+        rounded = compiled.round_rows(rows.detach(), *state, *limits)
+        return affine.StraightThrough.apply(rows, rounded), call.corrected_bias(rows, fit)
 
     def _float_unless(
         self, quantizing: Flag, call: LayerCall, folds: bool, rows: Tensor, bias: Tensor | None

@@ -30,10 +30,6 @@ def size(byte_count: int) -> str:
     return f"{byte_count / limit:.3g} {unit}"
 
 
-def plural(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def some(names: Sequence[str]) -> str:
     """The first few, and how many are left out."""
     rest = len(names) - LISTED

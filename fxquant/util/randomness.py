@@ -23,12 +23,6 @@ _FILLS = {  # in torch 2.9 these take no generator
 }
 
 
-def outside_torch() -> tuple[object, ...]:
-    """A comparable picture of Python's and NumPy's generators."""
-    state: Any = numpy.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2]
-
-
 def kept() -> contextlib.AbstractContextManager[None]:
     """In each such block, torch draws the same numbers, and its generators stay as they were.
 

@@ -16,10 +16,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxquant
+from fxquant.layers import quantizer, state
+from fxquant.layers.affine import smoothed
 from fxquant.layers.fake_quantize import clamped
-from fxquant.layers.kernels import threads
+from fxquant.layers.kernels import on_cpu, threads
 from fxquant.layers.ops import GATES, Gated
-from fxquant.layers.quantizer import Quantizer, smoothed
+from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.switches import Switches
 from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.layers.weighted import Layer
@@ -271,3 +273,73 @@ def test_a_numba_that_cannot_run_is_named_once(monkeypatch):
     with pytest.warns(fxquant.FallbackWarning, match="Numba cannot run"):
         each(x)
     assert each(x).tolist() == pytest.approx([0, 1])
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_compiled_activation_gets_the_same_range_codes_and_gradients(seed, monkeypatch):
+    torch.compiler.reset()
+    torch.manual_seed(seed)
+    pick = random.Random(seed).choice
+    plain = quantizer_of(symmetric_activations=pick([False, True])).train(pick([True, True, False]))
+    plain.set_range(-1.5, 2.5)
+    shape = pick([(2, 3, 5, 7), (3, 17, 1, 1), (2, 1, 4, 8), (2, 40, 2, 33)])
+    options = {"clamp": pick([None, (0.0, None), (-1.0, 1.0)]), "escapes": True}
+    if axis := pick([None, -1, -3, -3]):
+        plain.reserve_smoothing(shape[axis], axis)
+        plain.set_smoothing(torch.rand(shape[axis]) + 0.5)
+        options["channel_axis"] = pick([axis, axis, None])
+    fused, layouts = copy.deepcopy(plain), list(LAYOUTS.values())
+    compiled, layout = torch.compile(fused, backend="aot_eager", fullgraph=True), pick(layouts)
+    for is_quantizing in (True, False):
+        x, grad = 3 * torch.randn(shape), torch.randn(shape)
+        a, b = (layout(x).detach().requires_grad_() for _ in range(2))
+        for each in (plain, fused):
+            each.switches.values[0] = is_quantizing
+        with monkeypatch.context() as patch:  # the arithmetic that the compiler has otherwise
+            patch.setattr(state, "is_on_host", lambda _: False)
+            patch.setattr(quantizer, "is_on_host", lambda _: False)
+            (wanted := plain(a, **options)).backward(grad)
+        with in_kernels("round_activation", "activation_gradient"):
+            (got := compiled(b, **options)).backward(pick(layouts)(grad))
+        assert fused.range.equal(plain.range) and got.equal(wanted) and b.grad.equal(a.grad)
+
+
+def pooled_block():
+    first = nn.Conv2d(3, 6, 3, bias=False), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)
+    return nn.Sequential(*first, nn.Conv2d(6, 4, 3, bias=False), nn.BatchNorm2d(4))
+
+
+@pytest.mark.parametrize(("backend", "refines"), [("inductor", False), ("aot_eager", True)])
+def test_a_compiled_model_trains_alike_at_any_batch_size(backend, refines):
+    torch.compiler.reset()
+    eager, x = fxquant.auto_prepare(pooled_block()), torch.randn(8, 3, 12, 12)
+    fxquant.calibrate(eager, [x])
+    if refines:
+        fxquant.refine(eager, [x])
+        assert eager.fxquant.weight_quantizer("4").offsets.any()
+    fused = copy.deepcopy(eager.train())
+    compiled = torch.compile(fused, backend=backend, fullgraph=True)
+    for batch in (x, x[:5]) if refines else (x,):
+        with in_kernels():
+            (wanted := eager(batch)).sin().sum().backward()
+        with in_kernels("extremes", "round_activation", "activation_gradient") as ran:
+            (got := compiled(batch)).sin().sum().backward()
+        assert ("round_weight" in dict(ran)) != refines
+        assert sqnr(wanted, got) > 55 and sqnr(eager[0].weight.grad, fused[0].weight.grad) > 55
+
+
+def test_an_exported_program_holds_no_kernel_of_ours():
+    each, x = quantizer_of().eval(), torch.randn(4, 4)
+    each.set_range(-1, 1)
+    with in_kernels():
+        program = torch.export.export(each, (x,), strict=True)
+    assert "fxquant" not in program.graph_module.code and program.module()(x).equal(each(x))
+
+
+def test_a_layout_with_short_runs_does_not_outgrow_its_mask():
+    x, divisors = torch.randn(3, 2, 64).mT.contiguous().mT, torch.rand(64) + 0.5
+    numbers = torch.tensor([0.1, -9, 9, 1])
+    with in_kernels("round_activation") as ran:
+        y, mask, _ = torch.ops.fxquant.round_activation(x, numbers, divisors, -1, None, None)
+    assert len(mask) >= on_cpu.mask_words(x.numel(), ran[0][1].run) and y.stride() == x.stride()
+    assert y.equal((smoothed(x, divisors, -1) / numbers[0]).round().clamp(-9, 9) * numbers[0])

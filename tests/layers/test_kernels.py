@@ -17,11 +17,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fxquant
-from fxquant.layers.affine import MARGIN
+from fxquant.layers.affine import MARGIN, smoothed
 from fxquant.layers.fake_quantize import clamped
 from fxquant.layers.kernels import activations, launch, sizes
 from fxquant.layers.ops import GATES, Gated
-from fxquant.layers.quantizer import Quantizer, smoothed
+from fxquant.layers.quantizer import Quantizer
 from fxquant.layers.switches import Switch, Switches
 from fxquant.layers.weight_quantizer import WeightQuantizer
 from fxquant.layers.weighted import Layer

@@ -85,19 +85,25 @@ def fake_quantize(x: Tensor, learned_scale: Tensor | None, rounding: Rounding) -
     return _FakeQuantize.apply(x, learned_scale, rounding)
 
 
+def mask_words(count: int, run_length: int) -> int:
+    return (count + run_length - 1) // run_length * ((run_length + LANES - 1) // LANES)
+
+
+def round_into(y: Tensor, mask: Tensor, slopes: Tensor | None, x: Tensor, how: Rounding) -> None:
+    job = how.runs.job(x, y=y.data_ptr(), mask=mask.data_ptr(), slopes=_address(slopes))
+    job.scale, job.lowest, job.highest = how.qparams
+    job.floor, job.ceiling = (math.nan if end is None else end for end in how.clamp or (None, None))
+    threads.run("round_activation", x.dtype, job)
+
+
 class _FakeQuantize(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, learned_scale: Tensor | None, rounding: Rounding) -> Tensor:
-        runs, (scale, lowest, highest), clamp, is_spent = rounding
-        is_free = is_spent and torch_private.tensors_sharing(x) == 1
+        runs, is_free = rounding.runs, rounding.is_spent and torch_private.tensors_sharing(x) == 1
         y = x.detach() if is_free else torch.empty_like(x)
-        words = -(-x.numel() // runs.length) * -(-runs.length // LANES)
-        mask = x.new_empty(words, dtype=torch.int16)
+        mask = x.new_empty(mask_words(x.numel(), runs.length), dtype=torch.int16)
         slopes = None if learned_scale is None else torch.empty_like(x, dtype=torch.float32)
-        job = runs.job(x, y=y.data_ptr(), mask=mask.data_ptr(), slopes=_address(slopes))
-        job.scale, job.lowest, job.highest = scale, lowest, highest
-        job.floor, job.ceiling = (math.nan if end is None else end for end in clamp or (None, None))
-        threads.run("round_activation", x.dtype, job)
+        round_into(y, mask, slopes, x, rounding)
         ctx.save_for_backward(mask, slopes)
         ctx.runs, ctx.strides = runs, x.stride()
         return y
@@ -110,12 +116,12 @@ class _FakeQuantize(torch.autograd.Function):
         if launch.takes_gradient(grad) and not grad.is_neg():
             ordered = launch.laid_out(grad, ctx.strides)
             x_grad = ordered if is_lone or ordered is not grad else torch.empty_like(grad)
-            return _masked(ordered, x_grad, mask, ctx.runs), scale_grad, None
+            return masked(ordered, x_grad, mask, ctx.runs), scale_grad, None
         ones = torch.empty_strided(grad.shape, ctx.strides, dtype=grad.dtype, device="cpu").fill_(1)
-        return grad * _masked(ones, ones, mask, ctx.runs), scale_grad, None
+        return grad * masked(ones, ones, mask, ctx.runs), scale_grad, None
 
 
-def _masked(grad: Tensor, result: Tensor, mask: Tensor, runs: Runs) -> Tensor:
+def masked(grad: Tensor, result: Tensor, mask: Tensor, runs: Runs) -> Tensor:
     mask = mask.to(torch.int16).contiguous()  # whatever a hook on saved tensors has made of it
     job = runs.job(grad, y=result.data_ptr(), mask=mask.data_ptr())
     threads.run("activation_gradient", grad.dtype, job)

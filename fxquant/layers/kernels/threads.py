@@ -38,6 +38,21 @@ def takes(x: Tensor, work: int = 0) -> bool:
     return x.numel() > 0 and max(x.numel(), work) >= least_values and not x.is_neg() and _can_run()
 
 
+def takes_compiled(x: Tensor, work: int = 0) -> bool:
+    """As ``takes``, for the ops of ``compiled.py``. An exported program must not hold them."""
+    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False
+    if not (x.is_cpu and torch.is_grad_enabled() and x.dtype in _DTYPES):
+        return False
+    is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout is torch.strided
+    return is_plain and x.numel() > 0 and max(x.numel(), work) >= least_values and _is_usable()
+
+
+@torch_private.constant_for_compiler
+def _is_usable() -> bool:
+    return _can_run()
+
+
 def parts_of(count: int) -> int:
     return max(1, min(torch.get_num_threads(), count // _VALUES_PER_THREAD))
 
