@@ -337,7 +337,7 @@ def test_an_exported_program_holds_no_kernel_of_ours():
 
 
 def test_a_layout_with_short_runs_does_not_outgrow_its_mask():
-    x, divisors = torch.randn(3, 2, 64).mT.contiguous().mT, torch.rand(64) + 0.5
+    x, divisors = torch.randn(9, 2, 64).mT.contiguous().mT, torch.rand(64) + 0.5
     numbers = torch.tensor([0.1, -9, 9, 1])
     with in_kernels("round_activation") as ran:
         y, mask, _ = torch.ops.fxquant.round_activation(x, numbers, divisors, -1, None, None)
