@@ -136,9 +136,13 @@ def __dir__() -> list[str]:
     return __all__
 
 
+__version__: str
+
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version("fxquant")
         if name == "integrations":
             return importlib.import_module("fxquant.integrations")
         for home, names in _HOMES.items():

@@ -112,10 +112,12 @@ class MissingExtraError(Error, ImportError):
     """
 
     @classmethod
-    def of(cls, extra: str, purpose: str, cause: ImportError) -> "MissingExtraError":
+    def of(
+        cls, extra: str, purpose: str, cause: ImportError, package: str = "fxquant"
+    ) -> "MissingExtraError":
         return cls(
             f"{purpose} needs the package '{cause.name}', which is not installed. "
-            f"Run pip install '.[{extra}]' in the fxquant checkout."
+            f"Run pip install '{package}[{extra}]'."
         )
 
 

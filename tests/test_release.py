@@ -3,6 +3,7 @@
 import inspect
 import subprocess
 import sys
+import tomllib
 import warnings
 from pathlib import Path
 
@@ -115,3 +116,12 @@ def test_the_core_imports_no_extra():
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "fxquant.conversion" in modules
     assert not {"onnx", "onnxruntime", "torchvision", "executorch", "openvino"} & set(modules)
+
+
+def test_the_package_and_the_commands_give_the_version(capsys):
+    from fxquant.cli.arguments import Parser
+
+    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+    with pytest.raises(SystemExit):
+        Parser("command", "", "").parse(["--version"])
+    assert capsys.readouterr().out.strip() == fxquant.__version__ == project["version"]

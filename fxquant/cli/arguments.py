@@ -1,6 +1,7 @@
 """What both commands' parsers share. Nothing here imports torch."""
 
 import argparse
+import importlib.metadata
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -45,6 +46,7 @@ class Parser(argparse.ArgumentParser):
             help="a Python file of patterns",
         )
         add("--html", metavar="FILE", help="also write the report as one web page")
+        add("--version", action="version", version=importlib.metadata.version("fxquant"))
 
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message}\n")

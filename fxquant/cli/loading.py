@@ -82,7 +82,8 @@ def _keyword(text: str) -> tuple[str, object]:
 
 def package(name: str) -> ModuleType:
     if importlib.util.find_spec(name) is None:
-        raise ModelError(f"The package {name} is not installed. Run pip install {name}.")
+        wanted = f"'fxquant[{name}]'" if name == "transformers" else name  # for its least version
+        raise ModelError(f"The package {name} is not installed. Run pip install {wanted}.")
     return importlib.import_module(name)
 
 

@@ -33,12 +33,7 @@ class Installed:
         except ImportError as error:
             if isinstance(error, MissingExtraError) or not (extra := self.backend.extra):
                 raise
-            if self.is_built_in:
-                raise MissingExtraError.of(extra, purpose, error) from error
-            raise MissingExtraError(
-                f"{purpose} needs the package '{error.name}', which is not installed. "
-                f"Run pip install '{self.package}[{extra}]'."
-            ) from error
+            raise MissingExtraError.of(extra, purpose, error, self.package) from error
 
 
 def by_name(runtime: str) -> Installed:

@@ -1,11 +1,13 @@
 """Builds the calibrated model that a config stands for, and scores it."""
 
 import functools
+import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rich.console import Console
 from torch import nn
 
 from fxquant.analysis.op_rows import Listing, list_ops
@@ -92,6 +94,8 @@ class Candidates:
         has_integers = any(row.weight_bits for row in candidate.listing.rows)
         score = Score(self._sqnr(candidate), self.goal.metric_of(candidate.prepared), has_integers)
         self.scores.append((config, score))
+        if self.goal.is_given:
+            _show_progress(len(self.scores), score)
         return score
 
     def meets_goal(self, config: Config) -> bool:
@@ -108,6 +112,15 @@ class Candidates:
                 ) from error
             self.incomparable = str(error)
             return None
+
+
+def _show_progress(count: int, score: Score) -> None:
+    """A search can take long enough to look like a hang."""
+    figures = [] if score.sqnr is None else [f"SQNR {score.sqnr:.1f} dB"]
+    figures += [] if score.metric is None else [f"metric {score.metric:.5g}"]
+    logging.getLogger("fxquant").info(line := f"Candidate {count}: {', '.join(figures)}")
+    if (console := Console(stderr=True)).is_terminal or console.is_jupyter:
+        console.out(line, highlight=False)
 
 
 def _is_same(first: Config, second: Config) -> bool:

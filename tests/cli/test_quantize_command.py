@@ -1,5 +1,6 @@
 import argparse
 import re
+import types
 
 import numpy
 import pytest
@@ -9,6 +10,7 @@ from PIL import Image
 from support.checks import run_onnx, skip_unless_installed
 from torch import nn
 
+from fxquant import ConfigError
 from fxquant.cli.quantize import data
 from fxquant.cli.quantize.main import _parser, main
 
@@ -205,3 +207,10 @@ def test_text_in_any_encoding_gives_the_same_windows(tmp_path, encoding):
     assert [row.tolist() for row in samples(line.replace("a.txt", "words"))[0]] == [
         [1, 2, 1, 2]
     ] * 3
+
+
+def test_text_for_an_encoder_decoder_is_refused_with_the_next_step(tmp_path):
+    (tmp_path / "a.txt").write_text("some words")
+    (model := torch.nn.Identity()).config = types.SimpleNamespace(is_encoder_decoder=True)
+    with pytest.raises(ConfigError, match=r"npz file with input_ids and decoder_input_ids"):
+        samples(f"hf:t5 --data {tmp_path}/a.txt", model)

@@ -337,3 +337,13 @@ def test_a_goal_out_of_reach_gives_the_nearest_model_that_was_seen():
     with pytest.warns(fxquant.AccuracyWarning, match="could not meet"):
         outcome = fxquant.Outcome.of(fxquant.quantize(model.eval(), batches, min_sqnr=25))
     assert outcome.sqnr >= max(step["sqnr"] for step in outcome.steps) - 0.2
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_each_candidate_is_logged_and_shown_in_a_terminal(is_terminal, caplog, capsys, monkeypatch):
+    monkeypatch.setattr("rich.console.Console.is_terminal", is_terminal)
+    with caplog.at_level("INFO", "fxquant"):
+        outcome = Outcome.of(quantize(mlp(), [X], config=Config(4), min_sqnr=30))
+    assert len(caplog.messages) == outcome.candidates > 1
+    assert caplog.messages[0] == f"Candidate 1: SQNR {outcome.steps[0]['sqnr']:.1f} dB"
+    assert (caplog.messages[-1] in capsys.readouterr().err) == is_terminal

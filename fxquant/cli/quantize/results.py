@@ -40,10 +40,11 @@ class Results:
             "Weights in integers": outcome.integer_weight_share,
             "Layers' multiply-accumulates in integers": outcome.integer_mac_share,
         }
+        threads = torch.get_num_threads()
         rows = [
             (f"SQNR on {self.samples} held-out samples", "", sqnr),
             ("Size", *(f"{size / 1e6:.3g} MB" for size in self.sizes)),
-            (f"Latency, {torch.get_num_threads()} threads", *times),
+            (f"Latency, {threads} thread{'s' * (threads > 1)}", *times),
             *((k, "0%", wording.percent(v)) for k, v in shares.items() if v is not None),
         ]
         return terminal.table(("", "float", name), rows)

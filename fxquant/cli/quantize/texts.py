@@ -26,6 +26,12 @@ class Texts(Reader):
     def __init__(
         self, options: argparse.Namespace, model: nn.Module, example: Arguments | None
     ) -> None:
+        if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            raise ConfigError(
+                "--data holds text, which gives an encoder-decoder's decoder no input. Give an "
+                ".npz file with input_ids and decoder_input_ids. To generate with a cache, it "
+                "takes three files, which fxquant.export writes: see docs/export.md."
+            )
         source, _, name = options.model.rpartition(":")
         self.name = options.tokenizer or (name if source.lower() == "hf" else None)
         if self.name is None:
@@ -64,7 +70,11 @@ class Texts(Reader):
         return file.suffix.lower() in (".txt", ".text", ".md", ".raw", "")
 
     def description(self) -> str:
-        return f"The tokenizer of {self.name} has cut it into windows of {self.length} tokens."
+        return (
+            f"The tokenizer of {self.name} has cut it into windows of {self.length} tokens. The "
+            "ranges and the SQNR hold for such running text: for pairs, short texts or prompts in "
+            "a template, give their tokens in an .npz file."
+        )
 
     def rows(self, file: Path, most: int) -> list[Row]:
         try:

@@ -93,7 +93,7 @@ def _can_run() -> bool:
         warn(
             FallbackWarning(
                 f"Numba cannot run here ({first_line(error)}), so training takes torch's slower "
-                "ops. To mend that: pip install --upgrade 'fxquant[fast]'."
+                "ops. To mend that: pip install --upgrade numba."
             )
         )
         return False
