@@ -17,7 +17,7 @@ def keep_calibrated_graphs(
 
     ``built`` are the regions that have had graphs, and ``kinds`` the layers with integer kernels.
     """
-    unreached, missing, needed, usage = [], dict[str, None](), set[str](), store.usage
+    unreached, lacking, needed, usage = [], dict[str, list[str]](), set[str](), store.usage
     in_branches: list[str] = []
     unseen = {q.name for q in store.all_of(Quantizer) if not q.is_calibrated}
     for region in regions.values():
@@ -40,9 +40,18 @@ def keep_calibrated_graphs(
         needed.update(graphs[0].quantizers)
         is_needed = ran_graph or not (region.path or usage.has_run(region.index, Run.AS_PYTHON))
         if not ready and is_needed:
-            missing.update((name, None) for name in graphs[0].quantizers if name in unseen)
+            lacking[region.path] = [name for name in graphs[0].quantizers if name in unseen]
         elif not ready and region.path and not _has_run_inside(region, regions, usage):
             unreached.append(region.path)
+    # A layer that has once been called by itself may be in its parent's graph too.
+    rows = (row for region in regions.values() for v in region.variants for row in v.rows)
+    covered = {row.weight for row in rows}
+
+    def is_covered(path: str) -> bool:
+        own = regions[path].weights
+        return bool(path and own) and all(weight.path in covered for weight in own)
+
+    missing = {name: None for p, names in lacking.items() if not is_covered(p) for name in names}
     observers = [q for q in store.all_of(Quantizer) if not q.format.fixed_range]
     # Python code may only compute with its weights, and so pass no quantizer of activations.
     weights = [weight.index for weight in regions[""].weights]
@@ -58,14 +67,7 @@ def keep_calibrated_graphs(
             f"{next(iter(missing))}). Run fxquant.calibrate(prepared, loader), or train, before "
             "convert(). To keep the other ranges, give it only_missing=True."
         )
-    # A layer that has once been called by itself is in its parent's graph too.
-    rows = (row for region in regions.values() for v in region.variants for row in v.rows)
-    covered = {row.weight for row in rows}
-    return in_branches + [
-        p
-        for p in unreached
-        if not regions[p].weights or any(w.path not in covered for w in regions[p].weights)
-    ]
+    return in_branches + [path for path in unreached if not is_covered(path)]
 
 
 def _has_run_inside(region: Region, regions: Mapping[str, Region], usage: Usage) -> bool:

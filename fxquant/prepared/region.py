@@ -30,7 +30,7 @@ from fxquant.util import interrupts
 from fxquant.util.copying import Attachment, structural_copy
 from fxquant.util.exceptions import also_a
 from fxquant.util.ownership import Owned
-from fxquant.util.torch_private import buffer_table, child_table
+from fxquant.util.torch_private import buffer_table, child_table, constant_for_compiler
 
 OWN_MODULE = "forward.module"  # FX has no path for a graph's module, but its region knows it
 # Building numbers the ops and adds to the store, so threads take turns.
@@ -120,6 +120,16 @@ class Region(Attachment, Stored):
 
     @property
     def signature(self) -> Signature:
+        if torch.compiler.is_dynamo_compiling():
+            self._read_signature_untraced()
+        return self._current_signature()
+
+    @constant_for_compiler
+    def _read_signature_untraced(self) -> None:
+        """The compiler of torch 2.9 cannot follow that, and a copy has none yet."""
+        self._current_signature()
+
+    def _current_signature(self) -> Signature:
         forward = self.own_forward or type(self.module).forward
         source = forward, getattr(forward, "__defaults__", 0), getattr(forward, "__kwdefaults__", 0)
         if self._signature is None or not all(map(operator.is_, self._signature[0], source)):

@@ -21,6 +21,9 @@ class Run(enum.IntEnum):
     AS_PYTHON = 1
 
 
+_PER_REGION = len(Run)
+
+
 class Usage(State):
     """Regions and weights go by their index. A mark counts if it is above zero.
 
@@ -33,15 +36,15 @@ class Usage(State):
 
     def __init__(self, regions: int, weights: int) -> None:
         super().__init__()
-        self.weights_start = len(Run) * regions
+        self.weights_start = _PER_REGION * regions
         self.register_buffer("values", state.zeros(self.weights_start + _PER_WEIGHT * weights))
         self.layouts_on_device: dict[int, Layout] = {}  # as first seen where `values` is unread
 
     def note_run(self, region: int, how: Run) -> None:
-        self._mark(len(Run) * region + how)
+        self._mark(_PER_REGION * region + how)
 
     def has_run(self, region: int, *ways: Run) -> bool:
-        return any(self.values[len(Run) * region + how].item() > 0 for how in ways or Run)
+        return any(self.values[_PER_REGION * region + how].item() > 0 for how in ways or Run)
 
     def note_read(self, weight: int) -> None:
         self._mark(self._start(weight))

@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 import torch
-from support.checks import calibrated, run_onnx, sqnr
+from support.checks import calibrated, run_onnx, skip_unless_installed, sqnr
 from torch import nn
 
 import fxquant
@@ -82,6 +82,7 @@ def test_sixteen_bit_activations_run_in_float_and_the_report_says_so(tmp_path):
 @pytest.mark.parametrize("target", ["x86", "openvino", "xnnpack"])
 @pytest.mark.parametrize("name", FORMATS)
 def test_the_other_runtimes_compute_each_format(name, target):
+    skip_unless_installed(target)
     model, x, config = uneven(), torch.randn(2, 5, 80), FORMATS[name]
     if target == "xnnpack" and config.group_size and config.weight_bits == 8:
         with pytest.raises(fxquant.ConfigError, match="groups of at most 4 bits"):

@@ -125,3 +125,17 @@ def test_python_that_only_computes_with_its_weight_converts_once_it_has_run():
         fxquant.convert(prepared)
     fxquant.calibrate(prepared, [x := torch.rand(8, 4)])
     assert fxquant.convert(prepared)(x).allclose(prepared.eval()(x))
+
+
+def test_a_layer_that_ran_alone_with_frozen_ranges_does_not_stop_conversion():
+    class Projections(nn.Sequential):
+        def forward(self, x):  # one quantizer serves both
+            return self[0](x), self[1](x)
+
+    prepared = fxquant.auto_prepare(Projections(nn.Linear(4, 4), nn.Linear(4, 4)))
+    fxquant.calibrate(prepared, [x := torch.randn(8, 4)])
+    fxquant.freeze(prepared)
+    prepared.train()[1](x)
+    assert sqnr(prepared.eval()(x), (converted := fxquant.convert(prepared))(x)) > 60
+    with pytest.warns(fxquant.FallbackWarning, match="not calibrated for this kind of call"):
+        converted[1](x)

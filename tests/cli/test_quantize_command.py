@@ -128,7 +128,8 @@ def test_named_arrays_reach_their_inputs_and_the_export_options_the_file(run, tm
 
 
 def test_a_model_with_state_starts_where_its_file_does(run):
-    assert run("models.py:Stream --data x.npy --out m.onnx --min-sqnr 25")[0] == 0
+    status, _, errors = run("models.py:Stream --data x.npy --out m.onnx --min-sqnr 25")
+    assert status == 0, errors
 
 
 SAVED = {

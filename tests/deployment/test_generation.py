@@ -40,6 +40,9 @@ def test_a_decoder_generates_with_its_cache(monkeypatch):
     assert sqnr(model(tokens[:, :-1]).logits[:, 5:], logits) > 20
 
 
+@pytest.mark.skipif(
+    transformers.__version__.startswith("5.6."), reason="its T5 takes another path in an export"
+)
 def test_an_encoder_and_a_decoder_do_too(monkeypatch):
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=100, decoder_start_token_id=0, **sizes)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
 
 from fxquant.backends.onnx import resizing
@@ -29,6 +30,8 @@ class SpelledOut(TorchFunctionMode):
             result = _attention(*args, **kwargs)
         elif func in (torch.chunk, Tensor.chunk):
             result = _chunks(*args, **kwargs)
+        elif func is Tensor.__getitem__ and torch.__version__ < "2.10":
+            result = _first_rows(*args)
         elif func in (torch.mean, Tensor.mean) and kwargs.get("dim", ()) is None:
             result = func(*args, **kwargs | {"dim": list(range(args[0].dim()))})
         elif found := _ADAPTIVE.fullmatch(getattr(func, "__name__", "")):
@@ -62,6 +65,15 @@ def _chunks(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...] | No
     size = (length + chunks - 1) // chunks
     starts = (index * size for index in range(chunks) if not index or index * size < length)
     return tuple(torch.ops.aten.slice(input, dim, start, start + size) for start in starts)
+
+
+def _first_rows(x: Tensor, index: Any) -> Tensor | None:
+    """Torch 2.9 cannot slice an axis whose length depends on the data, as after NMS."""
+    if not isinstance(index, slice) or type(index.stop) is not int or index != slice(index.stop):
+        return None
+    if index.stop < 0 or not free_unbacked_symbols(x.shape[0]):
+        return None
+    return x.index_select(0, torch.arange(torch.sym_min(x.shape[0], index.stop)))
 
 
 def _batch_norm(

@@ -81,6 +81,7 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     axes, opset = job.dynamic_axes, opsets.checked(job.options["opset"])
     model, is_widened = _translated(job, is_for_openvino)
     ir.passes.common.RemoveUnusedNodesPass()(model)
+    _make_contiguous(model.graph)
     ir.passes.common.DeduplicateHashedInitializersPass()(model)
     ir.passes.common.CommonSubexpressionEliminationPass()(model)
     graph = model.graph
@@ -115,6 +116,13 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     model.meta[naming.PLACES] = {str(node.name): places[node] for node in graph if node in places}
     model.metadata_props.update(job.options["metadata"] or {})
     return model, {str(node.name): op for node, op in labelled.items() if node.graph}
+
+
+def _make_contiguous(graph: ir.Graph) -> None:
+    """Older releases of onnx-ir cannot hash a transposed constant."""
+    for value in graph.initializers.values():
+        if (known := value.const_value) is not None and not known.numpy().flags.c_contiguous:
+            value.const_value = ir.tensor(known.numpy().copy(), known.dtype, value.name)
 
 
 def _translated(job: BackendJob, is_for_openvino: bool) -> tuple[ir.Model, bool]:

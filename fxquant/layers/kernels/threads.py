@@ -40,7 +40,7 @@ def takes(x: Tensor, work: int = 0) -> bool:
 
 def takes_compiled(x: Tensor, work: int = 0) -> bool:
     """As ``takes``, for the ops of ``compiled.py``. An exported program must not hold them."""
-    if not torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+    if not torch.compiler.is_dynamo_compiling():
         return False
     if not (x.is_cpu and torch.is_grad_enabled() and x.dtype in _DTYPES):
         return False
@@ -50,7 +50,7 @@ def takes_compiled(x: Tensor, work: int = 0) -> bool:
 
 @torch_private.constant_for_compiler
 def _is_usable() -> bool:
-    return _can_run()
+    return not torch.compiler.is_exporting() and _can_run()  # if traced, torch 2.9 always says so
 
 
 def parts_of(count: int) -> int:
