@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable
@@ -246,7 +245,7 @@ class Calls(Natives):
     def follow_function(self, function: FunctionType, args: Args, kwargs: Kwargs) -> Any:
         code, home = function.__code__, function.__module__ or ""
         if author(code.co_filename) is Author.TORCH:
-            frame = os.path.basename(code.co_filename), code.co_name
+            frame = torch_private.frame_of(code)
             if home == "torch.random" and self.defers:
                 self.refuse(RefusalCode.AMBIENT_STATE, name=f"torch.{function.__name__}")
             if (reason := _LOST_EFFECTS.get(frame)) and not (reason in _DECORATORS and self.defers):

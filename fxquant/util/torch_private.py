@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import inspect
 import itertools
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any, Self, TypeVar
 
 import torch
@@ -63,11 +65,19 @@ COMPILER_TAG_FRAME = ("mutation_guard.py", "tag")  # once it has run, each new m
 COMPILED_FRAME = ("eval_frame.py", "compile_wrapper")
 
 
+def frame_of(code: CodeType) -> tuple[str, str]:
+    """Its file and its function. Torch 2.16 names a context's wrapper after that context."""
+    file = os.path.basename(code.co_filename)
+    is_wrapper = file == CONTEXT_DECORATOR_FRAME[0] and code.co_freevars == ("ctx_factory", "func")
+    if is_wrapper and not code.co_flags & inspect.CO_GENERATOR:
+        return CONTEXT_DECORATOR_FRAME
+    return file, code.co_name
+
+
 def is_context_decorator(function: object) -> bool:
     """Whether it is the wrapper that ``no_grad``, ``autocast`` or their kin put on a function."""
     code = getattr(function, "__code__", None)
-    frame = code and (os.path.basename(code.co_filename), code.co_name)
-    return frame in (CONTEXT_DECORATOR_FRAME, AUTOCAST_DECORATOR_FRAME)
+    return (code and frame_of(code)) in (CONTEXT_DECORATOR_FRAME, AUTOCAST_DECORATOR_FRAME)
 
 
 def is_compiled_wrapper(value: object) -> bool:
@@ -278,7 +288,8 @@ def is_fx_wrapped(scope: dict[str, Any], name: str) -> bool:
 
 def without_fx_patch(function: Any) -> Any:
     """While FX or ``torch.export`` runs, it replaces the globals that ``torch.fx.wrap`` marks."""
-    return function.__wrapped__ if "_Patcher__fx_already_patched" in vars(function) else function
+    marks = {"_Patcher__fx_already_patched", "_fx_already_patched"}  # by version
+    return function if marks.isdisjoint(vars(function)) else function.__wrapped__
 
 
 def checkpoint_entries() -> list[tuple[object, str]]:

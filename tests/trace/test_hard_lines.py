@@ -136,9 +136,9 @@ class Counting:
         self.model.calls -= 2
 
 
-with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated
+with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated, and gone in 2.16
 
-    @torch.jit.script
+    @getattr(torch.jit, "script", lambda function: function)
     def doubled(x):
         return x * 2
 

@@ -266,9 +266,7 @@ def test_the_compiler():
 )
 def test_the_frames_of_decorators(frame, decorate):
     function, called = decorate(lambda: None), set()
-    sys.setprofile(
-        lambda f, *_: called.add((os.path.basename(f.f_code.co_filename), f.f_code.co_name))
-    )
+    sys.setprofile(lambda f, *_: called.add(private.frame_of(f.f_code)))
     try:
         function()
     finally:
