@@ -114,6 +114,7 @@ def qat() -> None:
 def compiled() -> None:
     """The compiled QAT step over the eager QAT step and the eager float step."""
     for name, (build, shape) in TRAINED.items():
+        torch.compiler.reset()  # or another model's shapes would make this one's dynamic
         model, x = build(), torch.randn(shape)
         ours = torch.compile(fxquant.auto_prepare(model, copy=True), fullgraph=True)
         models = {"eager": fxquant.auto_prepare(model, copy=True), "float": model, "ours": ours}

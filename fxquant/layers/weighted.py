@@ -320,7 +320,7 @@ class Layer(Stored, nn.Module):
     def _rounded_on_cpu(self, call: LayerCall, folds: bool) -> Operands | None:
         """As ``_rounded_operands``, if the CPU's kernel fits."""
         work = 0 if call.input is None else call.input.numel()
-        is_compiled = not folds and threads.takes_compiled(call.weight, work)
+        is_compiled = threads.takes_compiled(call.weight, work)
         if not (is_compiled or threads.takes(call.weight, work)):
             return None
         own, before = self.quantizer.format, call.input_quantizer
@@ -330,7 +330,7 @@ class Layer(Stored, nn.Module):
         if own.learned or not codes.symmetric or codes.dtype.bits in REACH or own.bias_bits != 32:
             return None
         if is_compiled:
-            return self._rounded_by_compiled_op(call, sizes.step_limits(codes))
+            return self._rounded_by_compiled_op(call, folds, sizes.step_limits(codes))
         if (fit := call.fit()).is_refined:
             return None
         if folds:
@@ -348,14 +348,24 @@ class Layer(Stored, nn.Module):
         )
 
     def _rounded_by_compiled_op(
-        self, call: LayerCall, limits: tuple[float, float]
+        self, call: LayerCall, folds: bool, limits: tuple[float, float]
     ) -> Operands | None:
-        rows, fit, quantizer = call.rows(), call.fit(), self.quantizer
-        if fit.log_clip is None or not (quantizer.fits(rows) and len(rows) <= quantizer.rows):
+        fit, quantizer, before = call.fit(), self.quantizer, call.input_quantizer
+        if folds:
+            rows, bias, factor = call.folded_operands(fit)
+        else:
+            bias, factor = call.corrected_bias(rows := call.rows(), fit), None
+        if bias is None or fit.log_clip is None:
             return None
-        state = fit.log_clip.exp(), quantizer.offsets, torch.as_tensor(fit.is_refined)
-        rounded = compiled.round_rows(rows.detach(), *state, *limits)
-        return affine.StraightThrough.apply(rows, rounded), call.corrected_bias(rows, fit)
+        if not (quantizer.fits(rows) and len(rows) <= quantizer.rows):
+            return None
+        signs = (rows.new_ones(1) if factor is None else factor.detach().sign()) * fit.is_refined
+        input_scale = before.scale() if folds and before is not None else None
+        exact, state = (rows, bias.float()), (fit.log_clip.exp(), quantizer.offsets, signs)
+        operands = (each.detach() for each in exact)
+        rounded = compiled.round_operands(*operands, input_scale, *state, *limits)
+        through = affine.StraightThrough.apply
+        return through(rows, rounded[0]), through(exact[1], rounded[1])
 
     def _float_unless(
         self, quantizing: Flag, call: LayerCall, folds: bool, rows: Tensor, bias: Tensor | None

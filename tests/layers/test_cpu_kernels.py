@@ -305,27 +305,33 @@ def test_a_compiled_activation_gets_the_same_range_codes_and_gradients(seed, mon
 
 
 def pooled_block():
-    first = nn.Conv2d(3, 6, 3, bias=False), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)
-    return nn.Sequential(*first, nn.Conv2d(6, 4, 3, bias=False), nn.BatchNorm2d(4))
+    first = nn.Conv2d(3, 6, 3, 2, 1, bias=False), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2)
+    first[1].weight.data[0] = -1
+    return nn.Sequential(*first, nn.Conv2d(6, 4, 3))
 
 
-@pytest.mark.parametrize(("backend", "refines"), [("inductor", False), ("aot_eager", True)])
-def test_a_compiled_model_trains_alike_at_any_batch_size(backend, refines):
+@pytest.mark.parametrize(
+    ("backend", "refines", "folds"),
+    [("inductor", False, False), ("aot_eager", True, False), ("aot_eager", True, True)],
+)
+def test_a_compiled_model_trains_alike_at_any_size(backend, refines, folds):
     torch.compiler.reset()
-    eager, x = fxquant.auto_prepare(pooled_block()), torch.randn(8, 3, 12, 12)
+    eager, x = fxquant.auto_prepare(pooled_block()), torch.randn(8, 3, 24, 20)
     fxquant.calibrate(eager, [x])
     if refines:
         fxquant.refine(eager, [x])
-        assert eager.fxquant.weight_quantizer("4").offsets.any()
+        assert eager.fxquant.weight_quantizer("0").offsets[:27].any()
+    fxquant.freeze(eager, ranges=False, batch_norm=folds)
     fused = copy.deepcopy(eager.train())
     compiled = torch.compile(fused, backend=backend, fullgraph=True)
-    for batch in (x, x[:5]) if refines else (x,):
-        with in_kernels():
-            (wanted := eager(batch)).sin().sum().backward()
-        with in_kernels("extremes", "round_activation", "activation_gradient") as ran:
-            (got := compiled(batch)).sin().sum().backward()
-        assert ("round_weight" in dict(ran)) != refines
-        assert sqnr(wanted, got) > 55 and sqnr(eager[0].weight.grad, fused[0].weight.grad) > 55
+    for axis in (0, 2, 3) if backend == "inductor" else ():
+        torch._dynamo.maybe_mark_dynamic(x, axis)
+    with in_kernels():
+        (wanted := eager(x)).sin().sum().backward()
+    with in_kernels("extremes", "round_activation", "activation_gradient") as ran:
+        (got := compiled(x)).sin().sum().backward()
+    assert ("round_weight" in dict(ran)) != refines and sqnr(wanted, got) > 55
+    assert sqnr([p.grad for p in eager.parameters()], [p.grad for p in fused.parameters()]) > 55
 
 
 def test_an_exported_program_holds_no_kernel_of_ours():

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fxquant.layers import affine
 from fxquant.layers.affine import QParams
+from fxquant.layers.bias import LARGEST_CODE
 from fxquant.layers.fake_quantize import Clamp, clamped
 from fxquant.layers.kernels import launch, on_cpu
 from fxquant.layers.kernels.on_cpu import Runs
@@ -122,20 +123,33 @@ def _backward(ctx: Any, grad: Tensor, *unused: Any) -> tuple[Tensor | None, ...]
 _round.register_autograd(_backward, setup_context=_save_mask)
 
 
-@torch.library.custom_op("fxquant::round_rows", mutates_args=())
-def round_rows(
-    rows: Tensor, gains: Tensor, offsets: Tensor, is_refined: Tensor, lowest: float, highest: float
-) -> Tensor:
-    """As ``RoundedOperands``, with the weighted offsets of a ``WeightQuantizer``. No gradient."""
-    rows = rows.contiguous()
-    if not is_refined:
-        return on_cpu.RoundedOperands.apply(rows, None, gains, (lowest, highest), None)[0]
+@torch.library.custom_op("fxquant::round_operands", mutates_args=())
+def round_operands(
+    rows: Tensor,
+    bias: Tensor,
+    input_scale: Tensor | None,
+    gains: Tensor,
+    offsets: Tensor,
+    signs: Tensor,
+    lowest: float,
+    highest: float,
+) -> tuple[Tensor, Tensor]:
+    """As ``RoundedOperands``, without gradients. A row adds its offsets times its sign."""
+    rows, bias = rows.contiguous(), bias.clone(memory_format=torch.contiguous_format)
+    if not signs.any():
+        number = None if input_scale is None else input_scale.item()
+        y, rounded = on_cpu.RoundedOperands.apply(rows, bias, gains, (lowest, highest), number)
+        return y, rounded.clone()
     scale = (rows.abs().flatten(1).amax(1) / highest).clamp_min(affine.SMALLEST_SCALE)
-    scale = affine.per_row(scale * gains[: len(rows)], rows)
+    scale = scale * gains[: len(rows)]
+    if input_scale is not None:
+        scale = scale.maximum(bias.abs() / (input_scale * LARGEST_CODE))
+        bias = (bias / (scale * input_scale)).round_() * (scale * input_scale)
     shifts = (offsets[:-1] / offsets[-1]).nan_to_num_().round_().view_as(rows)
-    return (rows / scale).round_().add_(shifts).clamp_(lowest, highest).mul_(scale)
+    steps = (rows / affine.per_row(scale, rows)).round_() + shifts * affine.per_row(signs, rows)
+    return steps.clamp_(lowest, highest).mul_(affine.per_row(scale, rows)), bias
 
 
-@round_rows.register_fake
-def _(rows: Tensor, *others: Any) -> Tensor:
-    return rows.new_empty(rows.shape)
+@round_operands.register_fake
+def _(rows: Tensor, bias: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    return rows.new_empty(rows.shape), bias.new_empty(bias.shape)
