@@ -114,7 +114,9 @@ def _save_mask(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
 
 
 def _backward(ctx: Any, grad: Tensor, *unused: Any) -> tuple[Tensor | None, ...]:
-    if grad.dim() == 4 and ctx.axis == -3:  # as the mask is; a max pool's gradient would not be
+    is_fixed = all(type(size) is int for size in grad.shape)  # Inductor cannot sort free strides
+    if is_fixed and grad.dim() == 4 and ctx.axis == -3:
+        # As the mask is. A max pool's gradient would not be.
         grad = grad.contiguous(memory_format=torch.channels_last)
         grad = grad.as_strided(grad.shape, grad.stride())  # which holds the compiler to it
     return _mask_gradient(grad, *ctx.saved_tensors, ctx.axis), None, None, None, None, None
