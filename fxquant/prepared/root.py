@@ -18,6 +18,7 @@ from fxquant.util.subclassing import Mixin, extend
 from fxquant.util.torch_private import (
     CODE_ATTRIBUTE,
     GRAPH_ATTRIBUTE,
+    LINES_ATTRIBUTE,
     ReplicatesAsModule,
     child_table,
     convert_tensors,
@@ -48,6 +49,8 @@ class _GraphView(ReplicatesAsModule, fx.GraphModule):
                 return graph_view.graph_of(_region(self))
             if name in ("code", CODE_ATTRIBUTE):
                 return graph_view.code_of(_region(self))
+            if name == LINES_ATTRIBUTE:
+                return None
             if name == "meta":
                 return vars(self).setdefault(name, {})
             raise

@@ -53,6 +53,7 @@ WRAPPED_CHILDREN = (COMPILED_CHILD, "_checkpoint_wrapped_module", "_fsdp_wrapped
 COMPILED_CALL = "_compiled_call_impl"  # what Module.compile() binds to a module
 FORWARD_UNDER_AUTOCAST = "_original_forward"  # where Accelerate keeps the forward that it wraps
 GRAPH_ATTRIBUTE, CODE_ATTRIBUTE = "_graph", "_code"  # what GraphModule's methods read
+LINES_ATTRIBUTE = "_lineno_map"  # what the compiler reads, wherever it meets that forward's code
 # Private functions and arguments that a torch function mode or an exported graph shows by name.
 ASSERT, SET_GRAD_ENABLED, STACK_LEVEL = "_assert", "_set_grad_enabled", "_stacklevel"
 RNN_HOUSEKEEPING = ("_cudnn_rnn_flatten_weight", "_use_cudnn_rnn")

@@ -308,3 +308,14 @@ def test_a_batch_norm_that_stops_following_eval_mode_is_not_folded():
     prepared.norm.training = True
     with pytest.raises(fxquant.ModelError, match="batch's statistics"):
         fxquant.convert(prepared)
+
+
+def test_a_float_model_compiles_beside_its_compiled_prepared_one():
+    class Own(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).sin()
+
+    torch.compiler.reset()
+    prepared, x = fxquant.auto_prepare(model := Own(4, 4)), torch.randn(2, 4)
+    torch.compile(prepared, backend="eager")(x)
+    assert torch.compile(model, backend="eager")(x).equal(model(x))

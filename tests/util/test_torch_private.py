@@ -239,6 +239,7 @@ def test_graph_modules_read_and_replicate():
     module = fx.symbolic_trace(nn.ReLU())
     assert getattr(module, private.GRAPH_ATTRIBUTE) is module.graph
     assert getattr(module, private.CODE_ATTRIBUTE) == module.code
+    assert hasattr(module, private.LINES_ATTRIBUTE)
     assert "_replicate_for_data_parallel" in inspect.getsource(nn.parallel.replicate)
     assert private.ReplicatesAsModule._replicate_for_data_parallel(nn.ReLU())._is_replica
 
