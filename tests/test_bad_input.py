@@ -1,5 +1,6 @@
 """Bad input gets an error with the cause and the next step, and nothing is lost."""
 
+import importlib
 import sys
 
 import pytest
@@ -120,6 +121,8 @@ def test_export_refuses(name, example, message, tmp_path):
 
 
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
+    # Importing the package again replaces this attribute, so it must be restored too.
+    monkeypatch.setattr("fxquant.backends.onnx", importlib.import_module("fxquant.backends.onnx"))
     for name in [name for name in sys.modules if name.startswith("fxquant.backends.onnx")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "onnx_ir", None)
