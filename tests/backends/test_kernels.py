@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
-from support.checks import Net, Small, calibrated, images, rows, run_onnx
+from support.checks import Net, Small, calibrated, images, rows, run_onnx, skip_unless_installed
 from torch import nn
 
 import fxquant
@@ -18,7 +18,7 @@ RUNTIMES = ["onnxruntime", "openvino", "xnnpack"]
 
 
 def needs(target):
-    pytest.importorskip({"openvino": "openvino", "xnnpack": "executorch"}.get(target, "torch"))
+    skip_unless_installed(target)
 
 
 def compiled(converted, x):

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.checks import Net, calibrated, sqnr
+from support.checks import Net, calibrated, skip_unless_installed, sqnr
 from torch import nn
 
 import fxquant
@@ -22,7 +22,7 @@ ALL = ["onnxruntime", "openvino", "xnnpack", "x86", "reference"]
 
 
 def converted(target, function=lambda m, x: m.b(m.a(x).relu()), **attributes):
-    pytest.importorskip({"openvino": "openvino", "xnnpack": "executorch"}.get(target, "torch"))
+    skip_unless_installed(target)
     model = Net(function, a=nn.Linear(8, 8), b=nn.Linear(8, 4), **attributes)
     model.register_buffer("h", torch.zeros(32, 8))
     return fxquant.convert(calibrated(model.eval(), X, target=target))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fxquant.layers import affine
 from fxquant.layers.affine import QParams
-from fxquant.layers.bias import LARGEST_CODE
+from fxquant.layers.bias import LARGEST_CODE, rounded_bias
 from fxquant.layers.fake_quantize import Clamp, clamped
 from fxquant.layers.kernels import launch, on_cpu
 from fxquant.layers.kernels.on_cpu import Runs
@@ -137,7 +137,7 @@ def round_operands(
     highest: float,
 ) -> tuple[Tensor, Tensor]:
     """As ``RoundedOperands``, without gradients. A row adds its offsets times its sign."""
-    rows, bias = rows.contiguous(), bias.clone(memory_format=torch.contiguous_format)
+    rows = rows.contiguous()
     if not signs.any():
         number = None if input_scale is None else input_scale.item()
         y, rounded = on_cpu.RoundedOperands.apply(rows, bias, gains, (lowest, highest), number)
@@ -146,10 +146,11 @@ def round_operands(
     scale = scale * gains[: len(rows)]
     if input_scale is not None:
         scale = scale.maximum(bias.abs() / (input_scale * LARGEST_CODE))
-        bias = (bias / (scale * input_scale)).round_() * (scale * input_scale)
+    rounded = rounded_bias(bias, scale, input_scale, 32)
+    assert rounded is not None
     shifts = (offsets[:-1] / offsets[-1]).nan_to_num_().round_().view_as(rows)
     steps = (rows / affine.per_row(scale, rows)).round_() + shifts * affine.per_row(signs, rows)
-    return steps.clamp_(lowest, highest).mul_(affine.per_row(scale, rows)), bias
+    return steps.clamp_(lowest, highest).mul_(affine.per_row(scale, rows)), rounded.clone()
 
 
 @round_operands.register_fake
