@@ -1,7 +1,7 @@
 import pytest
 from support import zoo
 from support.checks import Small, calibrated, images
-from support.tensorrt import assert_explicit_form
+from support.tensorrt import FLOAT_READERS, assert_explicit_form, float_reader
 
 import fxquant
 
@@ -25,3 +25,10 @@ def test_narrow_weights_keep_the_form_and_another_target_lacks_it(target, tmp_pa
     else:
         with pytest.raises(AssertionError):
             assert_explicit_form(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("name", FLOAT_READERS)
+def test_only_a_dequantizer_reads_stored_codes(name, tmp_path):
+    converted, x = float_reader(name)
+    fxquant.export(converted, tmp_path / "m.onnx", x)
+    assert assert_explicit_form(tmp_path / "m.onnx")

@@ -1,7 +1,12 @@
-"""The rules of "Explicit Quantization" in TensorRT's developer guide, as assertions."""
+"""The rules of "Explicit Quantization" in TensorRT's developer guide, and models that try them."""
 
 import numpy
 import onnx
+import torch
+from torch import nn
+
+import fxquant
+from support.checks import Net, Small, calibrated, images
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
@@ -10,6 +15,7 @@ def assert_explicit_form(path):
     """Returns the graph's nodes, by the name of each output."""
     model = onnx.load(path)
     stored = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
+    codes = {name for name, array in stored.items() if array.dtype == numpy.int8}
     makers = {name: node for node in model.graph.node for name in node.output}
     assert {node.domain for node in model.graph.node} == {""}
     for node in model.graph.node:
@@ -20,11 +26,43 @@ def assert_explicit_form(path):
             assert zero_point.dtype == numpy.int8 and not zero_point.any()
             assert scale.ndim == 0 or node.input[0] in stored  # only weights have several
         # Nothing but a DequantizeLinear reads codes.
-        assert "QuantizeLinear" not in sources or node.op_type == "DequantizeLinear"
-        if node.op_type in LAYERS and "DequantizeLinear" in sources[:2]:
+        if node.op_type != "DequantizeLinear":
+            assert "QuantizeLinear" not in sources
+            assert node.op_type == "QuantizeLinear" or not codes.intersection(node.input)
+        if node.op_type in LAYERS and sources[0] == "DequantizeLinear":
             assert sources[:2] == ["DequantizeLinear"] * 2
             weight = makers[node.input[1]]
             assert stored[weight.input[0]].dtype == numpy.int8
             assert [a.i for a in weight.attribute if a.name == "axis"] in ([0], [])
             assert all(stored[bias].dtype == numpy.float32 for bias in node.input[2:])
     return makers
+
+
+def looking_up(is_tied=False):
+    model = nn.Sequential(nn.Embedding(48, 16), nn.LayerNorm(16), nn.Linear(16, 48))
+    if is_tied:
+        model[2].weight = model[0].weight
+    return model, torch.randint(48, (4, 8))
+
+
+def recurrent():
+    model = Net(lambda m, x: m.head(m.cell(x)[0]), cell=nn.LSTM(8, 8), head=nn.Linear(8, 4))
+    return model, torch.randn(5, 2, 8)
+
+
+WEIGHTS_ONLY = fxquant.Config(activation_bits=None)
+# In each, some integer weights meet no quantized input.
+FLOAT_READERS = {
+    "embedding": (looking_up, None),
+    "tied": (lambda: looking_up(True), None),
+    "tied, weights only": (lambda: looking_up(True), WEIGHTS_ONLY),
+    "weights only": (lambda: (Small(), images()), WEIGHTS_ONLY),
+    "recurrent": (recurrent, None),
+}
+
+
+def float_reader(name):
+    """The converted model, and an example."""
+    build, config = FLOAT_READERS[name]
+    model, x = build()
+    return fxquant.convert(calibrated(model, x, target="tensorrt", config=config)), x

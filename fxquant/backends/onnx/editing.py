@@ -20,6 +20,10 @@ def array_of(value: ir.Value | None) -> Any:
     return None if tensor is None else tensor.numpy()
 
 
+def is_stored_int8(value: ir.Value | None) -> bool:
+    return (array := array_of(value)) is not None and array.dtype == numpy.int8
+
+
 def producer(value: ir.Value | None, op_type: str) -> ir.Node | None:
     node = None if value is None else value.producer()
     return node if node is not None and node.op_type == op_type else None

@@ -11,11 +11,10 @@ from fxquant.errors import ExportError
 
 def adapt(graph: ir.Graph) -> None:
     kernels.expand_weights_at_load(graph)
+    kernels.look_up_floats(graph)
     for node in list(graph):
         if node.op_type == "Concat":
             _keep_saturation(node)
-        elif node.op_type == "Gather":
-            _look_up_floats(node)
         elif node.op_type == "Resize":
             _refuse_fractional_size(node)
 
@@ -37,14 +36,6 @@ def _keep_saturation(cat: ir.Node) -> None:
         clipped = op.Min(part, op.DequantizeLinear(top, scale, zero_point))
         codes = op.QuantizeLinear(clipped, *result.inputs[1:])
         cat.replace_input_with(index, op.DequantizeLinear(codes, *result.inputs[1:]))
-
-
-def _look_up_floats(gather: ir.Node) -> None:
-    """It has no Gather of plain integers. The Cast of the table is folded when the file loads."""
-    table, cast = gather.inputs[0], editing.only_user(gather.outputs[0], "Cast")
-    if cast is not None and (codes := array_of(table)) is not None and codes.dtype == numpy.int8:
-        gather.replace_input_with(0, editing.before(gather, "Cast", table, **cast.attributes))
-        editing.replace(cast.outputs[0], gather.outputs[0])
 
 
 def _refuse_fractional_size(resize: ir.Node) -> None:

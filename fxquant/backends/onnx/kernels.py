@@ -40,6 +40,16 @@ def expand_weights_at_load(graph: ir.Graph) -> None:
         graph.remove(node, safe=True)
 
 
+def look_up_floats(graph: ir.Graph) -> None:
+    """For a runtime with no Gather of plain integers. It can fold the Cast of the table."""
+    for gather in [node for node in graph if node.op_type == "Gather"]:
+        table, cast = gather.inputs[0], editing.only_user(gather.outputs[0], "Cast")
+        if cast is not None and editing.is_stored_int8(table):
+            gather.replace_input_with(0, before(gather, "Cast", table, **cast.attributes))
+            editing.replace(cast.outputs[0], gather.outputs[0])
+            graph.remove(cast, safe=True)
+
+
 def _may_be_integer_kernel(node: ir.Node) -> bool:
     source = _source_of_integers(node.inputs[0])
     takes_bytes = source is not None and array_of(source.inputs[2]).itemsize == 1
