@@ -1,5 +1,7 @@
 """The rules of "Explicit Quantization" in TensorRT's developer guide, and models that try them."""
 
+from functools import partial
+
 import numpy
 import onnx
 import torch
@@ -9,6 +11,13 @@ import fxquant
 from support.checks import Net, Small, calibrated, images
 
 LAYERS = ("Conv", "ConvTranspose", "Gemm")
+
+
+def upstream(name, makers):
+    """The kinds of op that a value comes from."""
+    if (node := makers.get(name)) is None:
+        return set()
+    return {node.op_type}.union(*(upstream(source, makers) for source in node.input))
 
 
 def assert_explicit_form(path):
@@ -29,6 +38,8 @@ def assert_explicit_form(path):
         if node.op_type != "DequantizeLinear":
             assert "QuantizeLinear" not in sources
             assert node.op_type == "QuantizeLinear" or not codes.intersection(node.input)
+        if node.op_type == "GRU":
+            assert not any("DequantizeLinear" in upstream(name, makers) for name in node.input[1:3])
         if node.op_type in LAYERS and sources[0] == "DequantizeLinear":
             assert sources[:2] == ["DequantizeLinear"] * 2
             weight = makers[node.input[1]]
@@ -45,8 +56,9 @@ def looking_up(is_tied=False):
     return model, torch.randint(48, (4, 8))
 
 
-def recurrent():
-    model = Net(lambda m, x: m.head(m.cell(x)[0]), cell=nn.LSTM(8, 8), head=nn.Linear(8, 4))
+def recurrent(kind):
+    cell = kind(8, 4, 2, bidirectional=True)
+    model = Net(lambda m, x: m.head(m.cell(x)[0]), cell=cell, head=nn.Linear(8, 4))
     return model, torch.randn(5, 2, 8)
 
 
@@ -57,7 +69,7 @@ FLOAT_READERS = {
     "tied": (lambda: looking_up(True), None),
     "tied, weights only": (lambda: looking_up(True), WEIGHTS_ONLY),
     "weights only": (lambda: (Small(), images()), WEIGHTS_ONLY),
-    "recurrent": (recurrent, None),
+    **{kind.__name__: (partial(recurrent, kind), None) for kind in (nn.LSTM, nn.GRU, nn.RNN)},
 }
 
 

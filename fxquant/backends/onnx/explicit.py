@@ -3,7 +3,7 @@
 import numpy
 import onnx_ir as ir
 
-from fxquant.backends.onnx import editing, htp, kernels, movement
+from fxquant.backends.onnx import editing, htp, kernels, movement, tensorrt
 from fxquant.backends.onnx.editing import activation_source, array_of, constant
 from fxquant.spec.targets import Target
 
@@ -26,18 +26,9 @@ def arrange(graph: ir.Graph, target: Target) -> None:
     if target.runtime == "qnn":
         htp.adapt(graph)
     else:
-        _dequantize_stored_codes(graph)
+        tensorrt.adapt(graph)
     if target.bias_bits is not None:
         kernels.quantize_biases(graph)
-
-
-def _dequantize_stored_codes(graph: ir.Graph) -> None:
-    """TensorRT builds no engine if anything but a DequantizeLinear reads an int8 constant."""
-    kernels.look_up_floats(graph)
-    for node in list(graph):
-        if node.op_type == "Cast" and editing.is_stored_int8(node.inputs[0]):
-            steps = editing.Writer(node).DequantizeLinear(node.inputs[0], 1.0, numpy.int8(0))
-            node.replace_input_with(0, steps)
 
 
 def _round_wide_gate(graph: ir.Graph, node: ir.Node) -> None:
