@@ -52,6 +52,8 @@ def main() -> None:
     training = [mosaics(part, 2 * TILE) for part in data.scenes(2000, TILE, False)[:2]]
     tiles = data.scenes(4 * (side // TILE) ** 2, TILE, True)
     images, masks = (mosaics(part, side) for part in tiles[:2])
+    # The deepest blocks see the whole picture, so their ranges depend on its size.
+    calibration = mosaics(data.scenes(4 * (side // TILE) ** 2, TILE, False)[0], side).split(1)
     train(model, training, steps, rate, batch_size=4, loss=saliency_loss)
 
     for target, (suffix, session) in RUNTIMES.items():
@@ -59,7 +61,7 @@ def main() -> None:
         outcomes = {}
         for name, config in {"float": fxquant.Config(keep_float=["*"]), "int8": None}.items():
             prepared = fxquant.auto_prepare(model, target=target, config=config)
-            fxquant.calibrate(prepared, training[0][:64].split(8))
+            fxquant.calibrate(prepared, calibration)
             file = options.out / f"u2net_{name}{suffix}"
             fxquant.export(fxquant.convert(prepared), file, images[:1])
             run = session(file)

@@ -23,6 +23,7 @@ from fxquant.util.copying import structural_copy
 # With this many steps or more, runtimes take liberties of a step, such as merging two quantizers.
 _FINE_STEPS = 250
 _FINE_NUDGE = 0.15  # in steps
+_TIE = 1e-4  # in steps: what float error leaves of an exact one
 _FLOAT_ERROR = 2e-6  # of a sum in float32, as a share of its range
 
 Round = Callable[[Tensor], Tensor]
@@ -187,26 +188,29 @@ class Simulation:
         def noise(x: Tensor) -> Tensor:
             return torch.rand(x.shape, generator=generator).sub_(0.5).mul_(2 * sign)
 
-        def shift(number_format: NumberFormat, x: Tensor) -> Tensor | float:
-            """In steps."""
+        def moved(x: Tensor, scale: Tensor | float, number_format: NumberFormat) -> Tensor:
+            """Kernels break exact ties all one way, so the first two runs do too."""
             steps = _steps(number_format)
             reach = steps * max(_FLOAT_ERROR, torch.finfo(x.dtype).eps)
-            if steps >= _FINE_STEPS:
-                return noise(x) * max(reach, _FINE_NUDGE)
-            # Kernels break exact ties all one way, so the first two runs do too.
-            return reach * (sign if index < 2 else noise(x).sign())
+            if steps < _FINE_STEPS:
+                return x.float() + reach * (sign if index < 2 else noise(x).sign()) * scale
+            shift = noise(x) * max(reach, _FINE_NUDGE)
+            if index < 2:  # a bilinear resize makes many
+                is_tie = (x.float() / scale).frac_().abs_().sub_(0.5).abs_() < _TIE
+                shift.masked_fill_(is_tie, 2 * _TIE * sign)
+            return x.float() + shift * scale
 
         def rounding(quantizer: FixedQuantizer, x: Tensor, usual: Round) -> Tensor:
             exact, scale = usual(x), quantizer.qparams().scale
-            moved = usual(x.float() + shift(quantizer.format, x) * scale).to(x.dtype)
-            return torch.where(exact == x, exact, moved)
+            other = usual(moved(x, scale, quantizer.format)).to(x.dtype)
+            return torch.where(exact == x, exact, other)
 
         def dynamic(x: Tensor, number_format: NumberFormat) -> Tensor:
             tokens = x.reshape(-1, x.shape[-1])
             qparams = affine.dynamic_qparams(tokens.float(), number_format)
             scale = affine.spread(qparams.scale, tokens, number_format.block)
-            moved = tokens.float() + shift(number_format, tokens) * scale
-            return affine.fake_quantize(moved, qparams, number_format).to(x.dtype).view(x.shape)
+            other = moved(tokens, scale, number_format)
+            return affine.fake_quantize(other, qparams, number_format).to(x.dtype).view(x.shape)
 
         def jiggled(x: Tensor) -> Tensor:
             """Shows what float error does to a computation that magnifies it."""

@@ -90,7 +90,10 @@ def _moved(node: Node, codes: Node) -> Node:
 
 
 def _rescaled(codes: Node, encoding: Encoding) -> Node:
-    return codes if codes.encoding == encoding else graph.quantize(codes, encoding)
+    """An ADD of 0. The default delegate's QUANTIZE rounds the ratio of scales to 256ths."""
+    if codes.encoding == encoding:
+        return codes
+    return Node("ADD", (codes, graph.scalar_like(codes, 0)), codes.shape, "int8", encoding=encoding)
 
 
 def _kernel(node: Node, encoding: Encoding) -> Node | None:
