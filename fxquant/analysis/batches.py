@@ -43,10 +43,10 @@ def refuse_iterator(loader: Iterable[Any], caller: str) -> None:
 
 
 def with_progress(items: Iterable[T], description: str, total: int | None = None) -> Iterable[T]:
-    console = Console(stderr=True)
-    return track(
-        items, description, total, console=console, transient=True, disable=not console.is_terminal
-    )
+    if not (console := Console(stderr=True)).is_terminal:
+        return items
+    # Rich would refresh from a thread, which Ctrl-C can leave stuck so that Python never exits.
+    return track(items, description, total, auto_refresh=False, console=console, transient=True)
 
 
 def numbered(

@@ -105,7 +105,9 @@ class Guards(Owned, Stored):
         # The compiler took that for a constant. This makes it guard on the same entries.
         for table, key, value in self._verified.for_compiler:  # type: ignore[union-attr]
             now = table.get(key)
-            if now is not value and (isinstance(value, nn.Module) or now != value):
+            # Torch 2.9 cannot trace "is" on a tuple whose numbers it has made dynamic.
+            is_same = not isinstance(value, tuple) and now is value
+            if not is_same and (isinstance(value, nn.Module) or now != value):
                 return False
         return True
 

@@ -166,3 +166,14 @@ def test_a_compiled_model_follows_its_switches_without_compiling_again():
     assert sqnr(rounded, compiled(x)) > 60
     exact = prepared.apply(fxquant.disable_fake_quant)(x)
     assert sqnr(exact, compiled(x)) > 90 > 50 > sqnr(exact, rounded) and len(graphs) == 1
+
+
+def test_models_that_differ_in_their_layers_options_compile_one_after_another():
+    torch.compiler.reset()
+    x = torch.randn(2, 3, 12, 12)
+    for size in (2, 3, 4):
+        model = nn.Sequential(nn.Conv2d(3, 4, size, size, size, bias=False), nn.BatchNorm2d(4))
+        eager = fxquant.auto_prepare(model)
+        compiled = torch.compile(copy.deepcopy(eager), backend="eager", fullgraph=True)
+        assert sqnr(eager(x), compiled(x)) > 40
+    torch.compiler.reset()  # or later tests would reach its limit on recompiling

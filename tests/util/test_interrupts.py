@@ -10,11 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from rich.console import Console
 from support.checks import Net, calibrated, stay_python
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fxquant
+from fxquant.analysis.batches import with_progress
 from fxquant.util import torch_private
 
 X = torch.randn(4, 8, generator=torch.Generator().manual_seed(0))
@@ -169,7 +171,19 @@ def test_in_refine(ready, count=30):
 
     refine(done := make())
     for _ in assert_harmless(make, refine, count, [picture(make()), picture(done)]):
-        assert "fxquant" not in [thread.name for thread in threading.enumerate()]
+        # An interrupt inside Thread.start leaves one that nothing could join, but that soon ends.
+        for thread in (t for t in threading.enumerate() if t.name == "fxquant" and t.is_alive()):
+            thread.join(5)
+            assert not thread.is_alive()
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_has_no_thread_that_an_interrupt_could_strand(is_terminal, monkeypatch, capsys):
+    monkeypatch.setattr(Console, "is_terminal", is_terminal)
+    monkeypatch.setenv("TERM", "xterm")
+    before = set(threading.enumerate())
+    assert [set(threading.enumerate()) - before for _ in with_progress("ab", "Work")] == [set()] * 2
+    assert ("Work" in capsys.readouterr().err) == is_terminal
 
 
 def test_in_convert(ready, count=20):
