@@ -17,10 +17,6 @@ from fxquant.util.values import Arguments
 RUNTIMES = ["onnxruntime", "openvino", "xnnpack"]
 
 
-def needs(target):
-    skip_unless_installed(target)
-
-
 def compiled(converted, x):
     job = BackendJob(converted, Arguments.of(x), {})
     backend = registry.by_name(job.target.runtime).backend
@@ -39,7 +35,7 @@ def in_integers(found):
 
 @pytest.mark.parametrize("target", [*RUNTIMES, "x86", "reference"])
 def test_each_integer_layer_is_found_among_the_kernels(target):
-    needs(target)
+    skip_unless_installed(target)
     converted = fxquant.convert(calibrated(Small(), x := images(), target=target))
     assert in_integers(kernels(converted, x)) >= {"stem", "body", "head"}
 
@@ -48,7 +44,7 @@ def test_each_integer_layer_is_found_among_the_kernels(target):
 @pytest.mark.parametrize("target", ["onnxruntime", "openvino", "x86"])
 def test_a_layer_that_the_runtime_leaves_in_float_is_named(target, is_python):
     """No runtime has a kernel for this layer, whatever the target says."""
-    needs(target)
+    skip_unless_installed(target)
     boastful = fxquant.Target.named(target).extend("boastful", ops={"conv_transpose3d": "integer"})
 
     def forward(m, x):
@@ -66,7 +62,7 @@ def test_a_layer_that_the_runtime_leaves_in_float_is_named(target, is_python):
 
 @pytest.mark.parametrize("target", ["onnxruntime", "xnnpack", "x86", "reference"])
 def test_an_op_without_weights_is_named_too(target):
-    needs(target)
+    skip_unless_installed(target)
     kind, op = ("gelu", nn.GELU()) if target == "onnxruntime" else ("avg_pool", nn.AvgPool2d(2))
     if target == "reference":
         kind, op = "elu", nn.ELU()
@@ -98,7 +94,7 @@ def test_a_back_end_may_say_what_it_runs_and_need_not():
 
 @pytest.mark.parametrize("target", RUNTIMES)
 def test_each_call_and_each_thread_gets_its_own_answer(target):
-    needs(target)
+    skip_unless_installed(target)
     model = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 4))
     inputs = torch.randn(4, 64, 16)
     lowered = fxquant.lower(fxquant.convert(calibrated(model, inputs[0], target=target)), inputs[0])

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from support import zoo
 from support.checks import Net, calibrated, images, sqnr
+from support.op_claims import copier
 from torch import nn
 
 import fxquant
@@ -245,16 +246,10 @@ def test_an_op_without_a_form_is_named_with_its_line(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def copier(gain=1.0):
-    conv = nn.Conv2d(3, 3, 1, bias=False)
-    conv.weight.data = gain * torch.eye(3).view(3, 3, 1, 1)
-    return conv
-
-
 @pytest.mark.parametrize("gain", [0.3713, 0.0213, 1e-4])
 @torch.no_grad()
 def test_a_cat_rescales_its_parts_exactly(gain):
-    model = Net(lambda m, x: torch.cat([m.a(x), m.b(x)], 1), a=copier(), b=copier(gain))
+    model = Net(lambda m, x: torch.cat([m.a(x), m.b(x)], 1), a=copier(1, 3), b=copier(gain, 3))
     model = nn.Sequential(model, nn.MaxPool2d(1), nn.Conv2d(6, 6, 1, groups=6, bias=False))
     nn.init.ones_(model[2].weight)
     x = torch.rand(4, 3, 16, 16)
@@ -270,7 +265,7 @@ def test_the_ties_of_a_resize_are_no_fault_where_other_errors_average_out():
     def body(m, x):
         return m.b(F.interpolate(m.a(x), scale_factor=2.0, mode="bilinear")).sin().sum((2, 3))
 
-    model, x = Net(body, a=copier(), b=copier()), torch.rand(16, 3, 64, 64) - 0.5
+    model, x = Net(body, a=copier(1, 3), b=copier(1, 3)), torch.rand(16, 3, 64, 64) - 0.5
     converted = fxquant.convert(calibrated(model, x, target="litert", method="minmax"))
     drift = fxquant.lower(converted, x)(x) - converted(x)
     assert (drift > 0).all()  # the runtime rounds each tie up

@@ -3,14 +3,9 @@
 import pytest
 import torch
 from support import zoo
-from support.checks import calibrated, skip_unless_installed, sqnr
+from support.checks import calibrated, joined, skip_unless_installed, sqnr
 
 import fxquant
-from fxquant.util.values import tensors_in
-
-
-def joined(value):
-    return torch.cat([tensor.flatten() for tensor in tensors_in(value)])
 
 
 @pytest.mark.parametrize("name", ["lite_segmenter", "tiny_yolo", "nested_u", "lenet", "vit"])

@@ -31,4 +31,4 @@ def test_narrow_weights_keep_the_form_and_another_target_lacks_it(target, tmp_pa
 def test_only_a_dequantizer_reads_stored_codes(name, tmp_path):
     converted, x = float_reader(name)
     fxquant.export(converted, tmp_path / "m.onnx", x)
-    assert assert_explicit_form(tmp_path / "m.onnx")
+    assert assert_explicit_form(tmp_path / "m.onnx", is_weights_only="weights only" in name)

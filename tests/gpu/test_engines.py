@@ -4,12 +4,11 @@ import pytest
 import torch
 from common import engines
 from support import zoo
-from support.checks import calibrated, sqnr
+from support.checks import calibrated, joined, sqnr
 from support.op_claims import claims, model_of
 from support.tensorrt import FLOAT_READERS, float_reader
 
 import fxquant
-from fxquant.util.values import tensors_in
 
 pytestmark = pytest.mark.skipif(not engines.PACKAGE, reason="TensorRT is not installed")
 
@@ -25,10 +24,6 @@ def engine_of(tmp_path):
 
     with torch.no_grad():
         yield load
-
-
-def joined(value):
-    return torch.cat([tensor.flatten().cpu() for tensor in tensors_in(value)])
 
 
 @pytest.mark.parametrize(("kind", "after"), [c[1:] for c in claims() if c[0] == "tensorrt"])

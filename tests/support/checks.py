@@ -135,3 +135,7 @@ def install(folder, files):
     flags = ["-q", "--no-deps", "--no-build-isolation", "--no-compile", "--target", folder / "site"]
     subprocess.run([sys.executable, "-m", "pip", "install", *flags, source], check=True)
     return folder / "site"
+
+
+def joined(value):
+    return torch.cat([tensor.flatten().cpu() for tensor in tensors_in(value)])

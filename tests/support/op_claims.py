@@ -44,10 +44,10 @@ def claims():
                 yield target.name, "bilinear", ""
 
 
-def copier(gain):
+def copier(gain=1.0, width=WIDTH):
     """A convolution that only scales, so that an op's own error shows undisturbed."""
-    conv = nn.Conv2d(WIDTH, WIDTH, 1, bias=False)
-    conv.weight.data = gain * torch.eye(WIDTH).view(WIDTH, WIDTH, 1, 1)
+    conv = nn.Conv2d(width, width, 1, bias=False)
+    conv.weight.data = gain * torch.eye(width).view(width, width, 1, 1)
     return conv
 
 

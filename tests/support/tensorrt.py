@@ -20,7 +20,7 @@ def upstream(name, makers):
     return {node.op_type}.union(*(upstream(source, makers) for source in node.input))
 
 
-def assert_explicit_form(path):
+def assert_explicit_form(path, is_weights_only=False):
     """Returns the graph's nodes, by the name of each output."""
     model = onnx.load(path)
     stored = {t.name: onnx.numpy_helper.to_array(t) for t in model.graph.initializer}
@@ -40,8 +40,8 @@ def assert_explicit_form(path):
             assert node.op_type == "QuantizeLinear" or not codes.intersection(node.input)
         if node.op_type == "GRU":
             assert not any("DequantizeLinear" in upstream(name, makers) for name in node.input[1:3])
-        if node.op_type in LAYERS and sources[0] == "DequantizeLinear":
-            assert sources[:2] == ["DequantizeLinear"] * 2
+        if node.op_type in LAYERS and "DequantizeLinear" in sources[:2]:
+            assert [s == "DequantizeLinear" for s in sources[:2]] == [not is_weights_only, True]
             weight = makers[node.input[1]]
             assert stored[weight.input[0]].dtype == numpy.int8
             assert [a.i for a in weight.attribute if a.name == "axis"] in ([0], [])
