@@ -88,7 +88,8 @@ def warn_of_floats(inputs: Sequence[str], outputs: Sequence[str]) -> None:
             ExportWarning(
                 f"integer_io leaves the output {', '.join(outputs)} in float, as no range is known "
                 "for it. Move the float ops after the last layer out of the model; if there are "
-                "none, prepare it for a target whose layers round their results, as in "
-                "Target.named(...).extend('rounded', ops={'linear': {'float_output': False}})."
+                "none, prepare it for a target whose last layer rounds its result, as in "
+                "Target.named(...).extend('rounded', ops={'linear': {'float_output': False}}), or "
+                "the same with 'conv2d'."
             )
         )

@@ -16,7 +16,7 @@ from fxquant.deployment.execution import warn_of_float_layers
 from fxquant.deployment.expectation import Expectation
 from fxquant.deployment.exporters import alone
 from fxquant.deployment.lowered import Lowered, compile_checked
-from fxquant.deployment.protocol import BackendJob, KnownRunner, Runner
+from fxquant.deployment.protocol import BackendJob, Runner
 from fxquant.deployment.registry import Installed
 from fxquant.deployment.state_axes import with_free_state
 from fxquant.errors import ExportError, ModelError
@@ -249,8 +249,7 @@ def _write_checked(
     if run is None:
         gaps = [f"the back end {installed.name} cannot run it here, so nothing was compared"]
     else:
-        steps = run.output_steps if isinstance(run, KnownRunner) else ()
-        gaps = check_agreement(expected, on_tensors(run), place.name, steps)
+        gaps = check_agreement(expected, on_tensors(run), place.name, run)
     notes.warn_of_gaps(place.name, gaps)
     if job.options.get("dynamic_size") and not any(set(free) - {0} for free in job.dynamic_axes):
         notes.warn_of_idle_dynamic_size(place.name)

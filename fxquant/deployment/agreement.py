@@ -1,5 +1,6 @@
 """Checks promise 2: the runtime computes what was simulated. docs/export-check.md says how."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +12,7 @@ from torch import Tensor
 from fxquant.deployment import notes, sizes, tolerance
 from fxquant.deployment.call import Call, Capture, Condition, Result
 from fxquant.deployment.expectation import Expectation
-from fxquant.deployment.protocol import Runner
+from fxquant.deployment.protocol import KnownRunner, Runner
 from fxquant.deployment.tolerance import WHOLE, Verdict
 from fxquant.errors import ExportError, first_line
 
@@ -41,14 +42,14 @@ def on_tensors(run: Runner) -> Deployed:
 
 
 def check_agreement(
-    expected: Expectation, deployed: Deployed, runtime: str, output_steps: Sequence[float] = ()
+    expected: Expectation, deployed: Deployed, runtime: str, runner: object
 ) -> list[str]:
     """Raise ``ExportError`` unless the two agree. Return a sentence for each thing not compared.
 
-    ``output_steps`` are those to which the runtime was asked to round its outputs.
+    ``runner`` is what the back end has returned, and ``deployed`` calls it.
     """
     notes.warn_of_lost_quantizers(runtime, expected.lost_quantizers())  # it may explain a fault
-    check = _Check(expected, deployed, runtime, output_steps)
+    check = _Check(expected, deployed, runtime, runner)
     with torch.no_grad():
         check.same_size()
         for capture in expected.example.captures[-1:]:
@@ -58,9 +59,10 @@ def check_agreement(
 
 class _Check:
     def __init__(
-        self, expected: Expectation, deployed: Deployed, runtime: str, output_steps: Sequence[float]
+        self, expected: Expectation, deployed: Deployed, runtime: str, runner: object
     ) -> None:
-        self.output_steps = output_steps
+        self.known = runner if isinstance(runner, KnownRunner) else None
+        self.float_error = 0.0  # the runtime's own, once a difference has needed it
         self.expected, self.simulation = expected, expected.simulation
         self.deployed, self.runtime = deployed, runtime
         self.compared: set[int] = set()  # the outputs on which a fault would have shown
@@ -178,15 +180,31 @@ class _Check:
             for (index, place), count in sorted(votes.items()):
                 if count >= _CONFIRMATIONS:
                     problem = _difference(wanted[index], got[index], verdicts[index], place)
-                    raise ExportError(
-                        f"Output {index} of {self.runtime} differs from the converted model's on "
-                        f"{occasion.name}: {problem}. {occasion.advice}"
-                    )
+                    self._refuse_unless_rough(call, index, problem, occasion)
+                    return self._compare(call, wanted, got, occasion)
             if max(votes.values()) + left < _CONFIRMATIONS:
                 break
         for index, (verdict, output) in enumerate(zip(verdicts, wanted, strict=True)):
             if verdict.error < _BLIND and not verdict.faults and not output.isnan().all():
                 self.compared.add(index)
+        return None
+
+    def _refuse_unless_rough(
+        self, call: Call, index: int, problem: str, occasion: _Occasion
+    ) -> None:
+        """A runtime with rough float ops gets a second try, with their error allowed for."""
+        known = self.known
+        if known is None or known.float_error <= self.float_error:
+            advice = known and known.advice and known.advice(call.tensors)
+            raise ExportError(
+                f"Output {index} of {self.runtime} differs from the converted model's on "
+                f"{occasion.name}: {problem}. {advice or occasion.advice}"
+            )
+        self.float_error = known.float_error
+        self.notes.append(
+            f"output {index} differs ({problem}), and so {self.float_error:.0%} was allowed for "
+            "the runtime's rough float ops"
+        )
 
     def _near(self, call: Call, occasion: _Occasion) -> list[Verdict] | None:
         near = self.expected.inputs.near(call)
@@ -220,9 +238,10 @@ class _Check:
             else y
             for x, y in zip(wanted, got, strict=True)
         ]
-        for index, scale in enumerate(self.output_steps):
+        for index, scale in enumerate(self.known.output_steps if self.known else ()):
             got[index] = tolerance.without_rounding(wanted[index], got[index], scale)
-        verdicts = [tolerance.judge(x, y, x, [x], True) for x, y in zip(wanted, got, strict=True)]
+        judge = functools.partial(tolerance.judge, float_error=self.float_error)
+        verdicts = [judge(x, y, x, [x], True) for x, y in zip(wanted, got, strict=True)]
 
         def outputs(result: Result | None) -> list[Tensor]:
             if result is None or len(result.outputs) != len(wanted):
@@ -242,7 +261,7 @@ class _Check:
                 runs.append(outputs(self.simulation.nudged(call, step)))
             for i in pending:
                 others, is_early = [run[i] for run in runs], step < _NUDGED_RUNS - 1
-                verdicts[i] = tolerance.judge(wanted[i], got[i], centre[i], others, is_early)
+                verdicts[i] = judge(wanted[i], got[i], centre[i], others, is_early)
         return verdicts
 
     def _refuse_constant_outputs(self, seen: list[tuple[list[Tensor], list[Tensor]]]) -> None:

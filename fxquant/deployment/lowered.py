@@ -55,7 +55,7 @@ def compile_checked(
         expected.refuse_what_no_graph_holds(is_file=False)
         notes.warn_of_lost_writes(target.name, expected.written_arguments())
         deployed = on_tensors(run)
-    notes.warn_of_gaps(target.name, check_agreement(expected, deployed, target.name))
+    notes.warn_of_gaps(target.name, check_agreement(expected, deployed, target.name, run))
     return Compilation(installed, job, run, expected)
 
 

@@ -40,6 +40,10 @@ class KnownRunner:
     kernels: Sequence[Kernel] | None
     # For each output that the file gives as codes, their scale. The model may not round it.
     output_steps: Sequence[float] = ()
+    # If its float ops are rough, the share of an output by which it may be off, with a warning.
+    float_error: float = 0.0
+    # From inputs on which it is wrong, which op is to blame and what to do. Empty if unknown.
+    advice: Callable[[Sequence[Tensor]], str] | None = None
 
     def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         return self.run(inputs)

@@ -50,7 +50,12 @@ def without_rounding(wanted: Tensor, got: Tensor, step: float) -> Tensor:
 
 
 def judge(
-    wanted: Tensor, got: Tensor, centre: Tensor, runs: Sequence[Tensor], is_early: bool
+    wanted: Tensor,
+    got: Tensor,
+    centre: Tensor,
+    runs: Sequence[Tensor],
+    is_early: bool,
+    float_error: float = 0.0,
 ) -> Verdict:
     """``runs`` are correct. Unless ``is_early``, they are enough to show how much they vary."""
     is_open = any(each.shape != wanted.shape for each in (centre, *runs))
@@ -69,7 +74,7 @@ def judge(
         differing = [run.ne(centre).sum().item() for run in runs]
         if max(differing) < wanted.numel() / 4:
             return _judge_choices(wanted, got, centre, differing, is_early)
-    return _judge_amounts(wanted, got, centre, runs, is_early)
+    return _judge_amounts(wanted, got, centre, runs, is_early, float_error)
 
 
 def _judge_choices(
@@ -83,7 +88,12 @@ def _judge_choices(
 
 
 def _judge_amounts(
-    wanted: Tensor, got: Tensor, centre: Tensor, runs: Sequence[Tensor], is_early: bool
+    wanted: Tensor,
+    got: Tensor,
+    centre: Tensor,
+    runs: Sequence[Tensor],
+    is_early: bool,
+    float_error: float,
 ) -> Verdict:
     precision = torch.finfo(wanted.dtype).eps if wanted.is_floating_point() else 0.0
     # Masks would swamp every norm, and a NaN of the model's says nothing of the runtime.
@@ -98,7 +108,7 @@ def _judge_amounts(
     noises = [difference(_finite(run), centre) for run in runs]
     signal, error = difference(wanted, 0.0), difference(got, centre)
     size, distances = _norm(signal), [_norm(noise) for noise in noises]
-    tolerance = max(_FLOAT_TOLERANCE, 4 * precision)
+    tolerance = max(_FLOAT_TOLERANCE, 4 * precision, float_error)
     floor = tolerance * size + _ONE_STEP * signal.abs().max().item() * any(distances)
     if _norm(error) > math.hypot(_allowance(distances, is_early), floor):
         faults = {WHOLE}

@@ -46,3 +46,20 @@ def test_a_query_without_keys_gives_zeros(tmp_path):
     (result,) = run_onnx(tmp_path / "m.onnx", X)[0]
     assert not result[:, :, :2].any() and result[:, :, 2:].any(-1).all()
     assert "IsNaN" not in {node.op_type for node in onnx.load(tmp_path / "m.onnx").graph.node}
+
+
+def test_a_max_pool_along_one_axis_leaves_it_free(tmp_path):
+    def function(y):
+        return F.max_pool1d(y.flatten(2), 3, 2, 1) + torch.max_pool1d(y.flatten(2), [2])
+
+    converted = exported(function, tmp_path / "m.onnx", dynamic_axes={"x": {2: "height"}})
+    x = torch.randn(2, 3, 13, 8)
+    assert sqnr(converted(x), run_onnx(tmp_path / "m.onnx", x)[0]) > 35
+
+
+def test_an_early_opset_gets_a_group_norm_spelled_out(tmp_path):
+    weight, bias = torch.randn(2, 4)
+    options = {"opset": 17, "dynamic_size": True}
+    converted = exported(lambda y: F.group_norm(y, 2, weight, bias), tmp_path / "m.onnx", **options)
+    x = torch.randn(2, 3, 5, 11)
+    assert sqnr(converted(x), run_onnx(tmp_path / "m.onnx", x)[0]) > 35

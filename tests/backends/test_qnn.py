@@ -74,3 +74,50 @@ def test_a_resize_to_no_whole_size_is_refused():
     converted = fxquant.convert(calibrated(model, x := images(1, 15), target="qnn"))
     with pytest.raises(fxquant.ExportError, match="no whole size"):
         fxquant.lower(converted, x)
+
+
+def between(function):
+    layers = {"first": nn.Conv2d(3, 4, 1), "second": nn.Conv2d(4, 4, 3, padding=1)}
+    model = Net(lambda m, x: m.second(function(m.first(x).relu())), **layers)
+    return fxquant.convert(calibrated(model, x := images(2), target="qnn")), x
+
+
+MISCOMPUTED = {
+    "fill": lambda y: F.pad(y, (1, 1, 1, 1), value=-3.0),
+    "overhang": lambda y: F.avg_pool2d(y, 3, 2, ceil_mode=True),
+    "padded overhang": lambda y: F.avg_pool2d(y, 3, 2, 1, True, count_include_pad=False),
+    "counted padding": lambda y: F.avg_pool2d(y, (3, 5), (2, 4), 1, True),
+    "index": lambda y: y[..., torch.tensor([5, 0, 0, 2])],
+    "group norm": lambda y: F.group_norm(y, 2, torch.arange(1.0, 5.0), torch.arange(4.0)),
+}
+
+
+@pytest.mark.filterwarnings("ignore:The runtime computes 1 .* avg_pool")
+@pytest.mark.parametrize("name", MISCOMPUTED)
+def test_what_the_htp_would_get_wrong_is_respelled(name):
+    converted, x = between(MISCOMPUTED[name])
+    assert sqnr(converted(x), fxquant.lower(converted, x)(x)) > 30
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_pixels_may_come_as_bytes(axes):
+    model = Net(lambda m, x: m.conv(x.permute(axes).float() / 255), conv=nn.Conv2d(3, 4, 1))
+    x = torch.randint(256, (1, 3, 8, 3), dtype=torch.uint8)
+    converted = fxquant.convert(calibrated(model, x, target="qnn"))
+    assert sqnr(converted(x), fxquant.lower(converted, x)(x)) > 30
+
+
+def test_an_op_that_the_htp_gets_wrong_is_named_with_its_line(tmp_path, monkeypatch):
+    monkeypatch.setattr("fxquant.backends.onnx.htp._correct_overhang", lambda pool: None)
+    converted, x = between(pool := MISCOMPUTED["overhang"])
+    line = rf"CPU at AveragePool at \S*test_qnn.py:{pool.__code__.co_firstlineno}"
+    with pytest.raises(fxquant.ExportError, match=line):
+        fxquant.export(converted, tmp_path / "m.onnx", x, integer_io=True, channels_last=True)
+
+
+def test_the_error_of_float16_is_allowed_for_with_a_warning():
+    model = nn.Sequential(nn.Linear(64, 70), nn.GELU(), nn.Linear(70, 10))
+    x, config = torch.randn(12, 64), fxquant.Config(activation_bits=None)
+    converted = fxquant.convert(calibrated(model, x, target="qnn", config=config))
+    with pytest.warns(UserWarning, match="2% was allowed"):
+        assert sqnr(converted(x), fxquant.lower(converted, x)(x)) > 40

@@ -1,7 +1,8 @@
+import onnx
 import pytest
 from support import zoo
 from support.checks import Small, calibrated, images
-from support.tensorrt import FLOAT_READERS, assert_explicit_form, float_reader
+from support.tensorrt import FLOAT_READERS, REFUSED, RESPELLED, assert_explicit_form, float_reader
 
 import fxquant
 
@@ -32,3 +33,19 @@ def test_only_a_dequantizer_reads_stored_codes(name, tmp_path):
     converted, x = float_reader(name)
     fxquant.export(converted, tmp_path / "m.onnx", x)
     assert assert_explicit_form(tmp_path / "m.onnx", is_weights_only="weights only" in name)
+
+
+@pytest.mark.parametrize("op", REFUSED)
+def test_an_op_that_the_parser_refuses_is_named_with_its_line(op, tmp_path):
+    converted, x = REFUSED[op]()
+    with pytest.warns(UserWarning, match=rf"parser refuses {op} at \S*tensorrt.py:\d+\. "):
+        fxquant.export(converted, tmp_path / "m.onnx", x)
+
+
+@pytest.mark.filterwarnings("error:TensorRT's parser")
+@pytest.mark.parametrize("name", RESPELLED)
+def test_forms_that_do_not_build_are_respelled(name, tmp_path):
+    build, options = RESPELLED[name]
+    converted, x = build()
+    fxquant.export(converted, tmp_path / "m.onnx", x, **options)
+    assert not {"And", "CastLike"} & {n.op_type for n in onnx.load(tmp_path / "m.onnx").graph.node}

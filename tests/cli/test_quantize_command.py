@@ -158,6 +158,13 @@ def test_sequences_stay_whole_and_unsigned_ids_are_read(tmp_path):
     assert samples(f"m.py:N --data {tmp_path}", nn.Embedding(60, 2))[0][0].dtype is torch.int64
 
 
+def test_a_vector_of_tokens_is_one_sample(tmp_path):
+    for index in range(3):
+        numpy.save(tmp_path / f"{index}.npy", numpy.arange(8) + index)
+    rows, said = samples(f"m.py:N --data {tmp_path}", nn.Embedding(60, 2))
+    assert [row.shape for row in rows] == [(8,)] * 3 and "an input of 1x8" in said
+
+
 def test_photographs_as_people_have_them_give_the_same_input(tmp_path):
     (inner := tmp_path / "Trip 1" / "día[2]").mkdir(parents=True)
     grey, exif = photo(), Image.Exif()

@@ -401,6 +401,16 @@ class Tagger(nn.Module):
         return padded, states.data, last[0]
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("options", [{"bias": False}, {"num_layers": 2, "bidirectional": True}])
+def test_an_lstm_keeps_its_projection(options, file):
+    layer, example = nn.LSTM(8, 6, proj_size=4, **options), (FRAMES, torch.tensor([4, 7]))
+    fxquant.export(model := converted(Tagger(layer), example), file, example)
+    feed = {"frames": -FRAMES, "lengths": torch.tensor([6, 2])}
+    for wanted, got in zip(model(**feed), run(file, feed).values(), strict=True):
+        assert wanted.shape == got.shape and sqnr(wanted, got) > 35
+
+
 def test_the_min_of_a_size_that_the_data_decides_stays_free(file):
     def forward(m, x):
         kept = m.layer(x).flatten()[x[..., :4].flatten() > 1]

@@ -6,9 +6,10 @@ from common import engines
 from support import zoo
 from support.checks import calibrated, joined, sqnr
 from support.op_claims import claims, model_of
-from support.tensorrt import FLOAT_READERS, float_reader
+from support.tensorrt import FLOAT_READERS, REFUSED, RESPELLED, float_reader
 
 import fxquant
+from fxquant.backends.onnx.tensorrt import LACKED
 
 pytestmark = pytest.mark.skipif(not engines.PACKAGE, reason="TensorRT is not installed")
 
@@ -51,3 +52,22 @@ def test_an_engine_is_as_close_to_float_as_the_simulation(name, dynamic_batch, e
 def test_integer_weights_reach_float_ops(name, engine_of):
     converted, x = float_reader(name)
     assert sqnr(converted(x), engine_of(converted, x)(x)[0].cpu()) > 40
+
+
+@pytest.mark.parametrize("name", RESPELLED)
+def test_respelled_ops_build(name, engine_of):
+    build, options = RESPELLED[name]
+    converted, x = build()
+    assert sqnr(converted(x), engine_of(converted, x, **options)(x)[0].cpu()) > 30
+
+
+@pytest.mark.parametrize("op", REFUSED)
+def test_the_parser_refuses_what_export_warns_of(op, engine_of):
+    with pytest.warns(UserWarning, match=op), pytest.raises(RuntimeError, match="cannot parse"):
+        engine_of(*REFUSED[op]())
+
+
+def test_the_parser_lacks_the_listed_ops():
+    logger = engines.trt.Logger()
+    parser = engines.trt.OnnxParser(engines.trt.Builder(logger).create_network(0), logger)
+    assert not any(map(parser.supports_operator, LACKED))

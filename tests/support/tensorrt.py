@@ -5,6 +5,7 @@ from functools import partial
 import numpy
 import onnx
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import fxquant
@@ -78,3 +79,41 @@ def float_reader(name):
     build, config = FLOAT_READERS[name]
     model, x = build()
     return fxquant.convert(calibrated(model, x, target="tensorrt", config=config)), x
+
+
+def around(function, before=lambda x: x, x=None):
+    """A converted convolution between two functions, and an example."""
+    model = Net(lambda m, x: function(m.conv(before(x))), conv=nn.Conv2d(3, 4, 1))
+    x = images() if x is None else x
+    return fxquant.convert(calibrated(model, x, target="tensorrt")), x
+
+
+def pixels(before):
+    x = torch.randint(256, (2, 3, 8, 3), dtype=torch.uint8)
+    return around(torch.relu, lambda x: before(x).float() / 255, x)
+
+
+def spectrum(y):
+    window = torch.hann_window(32)
+    return torch.stft(y.flatten(1), 32, 16, window=window, return_complex=True).abs()
+
+
+# The exporter's own forms of these do not build. Each has its options of export.
+RESPELLED = {
+    "permuted pixels": (lambda: pixels(lambda x: x.permute(0, 3, 1, 2)[:, [2, 1, 0]]), {}),
+    "spectrum": (lambda: around(spectrum), {}),
+    "adaptive pool": (
+        lambda: around(lambda y: F.adaptive_avg_pool2d(y, 3)),
+        {"dynamic_size": True},
+    ),
+}
+# By the words of the warning.
+REFUSED = {
+    "Col2Im": lambda: around(lambda y: F.fold(y.flatten(2), 16, 2, stride=2)),
+    "a dilated MaxPool": lambda: around(lambda y: F.max_pool2d(y, 3, 1, dilation=2)),
+    "a MaxPool with indices": lambda: around(lambda y: F.max_pool2d(y, 2, return_indices=True)),
+    "an antialiased Resize": lambda: around(
+        lambda y: F.interpolate(y, 5, mode="bilinear", antialias=True)
+    ),
+    "Concat on uint8": lambda: pixels(lambda x: torch.cat([x, x], 2)),
+}

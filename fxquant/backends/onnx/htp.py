@@ -3,7 +3,7 @@
 import numpy
 import onnx_ir as ir
 
-from fxquant.backends.onnx import editing, kernels
+from fxquant.backends.onnx import editing, kernels, opsets
 from fxquant.backends.onnx.editing import activation_source, array_of
 from fxquant.backends.onnx.naming import place_of
 from fxquant.errors import ExportError
@@ -12,11 +12,78 @@ from fxquant.errors import ExportError
 def adapt(graph: ir.Graph) -> None:
     kernels.expand_weights_at_load(graph)
     kernels.look_up_floats(graph)
+    kernels.move_bytes_as_floats(graph)
     for node in list(graph):
         if node.op_type == "Concat":
             _keep_saturation(node)
         elif node.op_type == "Resize":
             _refuse_fractional_size(node)
+        elif node.op_type == "Pad" and _has_fill(node):
+            _keep_fill(graph, node)
+        elif node.op_type == "GatherND":
+            _gather_along_one_axis(node)
+        elif node.op_type == "GroupNormalization":
+            opsets.spell_out_group_norm(node)
+        elif node.op_type == "AveragePool" and node.attributes.get_int("ceil_mode"):
+            _correct_overhang(node)
+        elif node.op_type == "Cast" and node.inputs[0] in _bytes_in(graph):
+            _read_bytes(node)
+
+
+def _bytes_in(graph: ir.Graph) -> list[ir.Value]:
+    return [value for value in graph.inputs if value.dtype == ir.DataType.UINT8]
+
+
+def _read_bytes(cast: ir.Node) -> None:
+    """The HTP's own Cast of a uint8 input gives other values."""
+    steps = editing.Writer(cast).DequantizeLinear(cast.inputs[0], 1.0, numpy.uint8(0))
+    cast.replace_input_with(0, steps)
+
+
+def _has_fill(pad: ir.Node) -> bool:
+    fill = array_of(pad.inputs[2]) if len(pad.inputs) > 2 else None
+    return fill is not None and fill.dtype == numpy.float32 and bool(fill)
+
+
+def _keep_fill(graph: ir.Graph, pad: ir.Node) -> None:
+    """The HTP would merge the pad into the next layer's own padding, which is zeros."""
+    editing.interpose(pad.outputs[0], "Min", editing.constant(graph, numpy.float32("inf")))
+
+
+def _correct_overhang(pool: ir.Node) -> None:
+    """The HTP counts what ``ceil_mode`` adds to a window. It gets whole ones, and a factor."""
+    x, y, options = pool.inputs[0], pool.outputs[0], pool.attributes
+    assert x is not None and x.shape is not None and y.shape is not None and y.dtype
+    size, olds = options.get_ints("kernel_shape", []), x.shape.numpy()[2:]
+    strides = options.get_ints("strides", [1] * len(size))
+    pads = options.get_ints("pads", [0] * len(size))[: len(size)]
+    ends, factor = [], numpy.ones(())
+    for old, new, width, stride, pad in zip(
+        olds, y.shape.numpy()[2:], size, strides, pads, strict=True
+    ):
+        starts, counted = (
+            numpy.arange(new) * stride - pad,
+            pad * options.get_int("count_include_pad", 0),
+        )
+        counts = numpy.minimum(starts + width, old + counted) - numpy.maximum(starts, -counted)
+        factor = numpy.multiply.outer(factor, width / counts)
+        ends.append(int(starts[-1] + width - old))
+    del options["ceil_mode"]
+    if all(end <= pad for end, pad in zip(ends, pads, strict=True)):
+        return
+    op = editing.Writer(pool)
+    pool.replace_input_with(0, op.Pad(x, [0, 0, *pads, 0, 0, *(max(end, 0) for end in ends)]))
+    options.pop("pads", None)
+    editing.interpose(y, "Mul", editing.constant(op.graph, factor.astype(y.dtype.numpy())))
+
+
+def _gather_along_one_axis(gather: ir.Node) -> None:
+    """The HTP's GatherND picks other elements."""
+    places = array_of(gather.inputs[1])
+    if places is not None and places.shape[-1] == 1 and not gather.attributes.get_int("batch_dims"):
+        editing.replace(
+            gather.outputs[0], editing.Writer(gather).Gather(gather.inputs[0], places[..., 0])
+        )
 
 
 def _keep_saturation(cat: ir.Node) -> None:

@@ -50,6 +50,19 @@ def look_up_floats(graph: ir.Graph) -> None:
             graph.remove(cast, safe=True)
 
 
+def move_bytes_as_floats(graph: ir.Graph) -> None:
+    """For a runtime that can do nothing with uint8 but cast it. Casts move up to the input."""
+    for cast in [node for node in graph if node.op_type == "Cast"]:
+        value, moves = cast.inputs[0], list[ir.Node]()
+        while (node := value and value.producer()) and node.op_type in movement.MOVING:
+            value, moves = node.inputs[0], [node, *moves]
+        if moves and value is not None and value.dtype == ir.DataType.UINT8:
+            value = before(cast, "Cast", value, to=ir.DataType.FLOAT)
+            for node in moves:
+                value = before(cast, node.op_type, value, *node.inputs[1:], **node.attributes)
+            cast.replace_input_with(0, value)
+
+
 def _may_be_integer_kernel(node: ir.Node) -> bool:
     source = _source_of_integers(node.inputs[0])
     takes_bytes = source is not None and array_of(source.inputs[2]).itemsize == 1

@@ -6,8 +6,8 @@ from fxquant.backends.onnx import editing
 from fxquant.backends.onnx.editing import activation_source, array_of
 
 _REARRANGING = {"Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "DepthToSpace", "Slice"}
-_MOVING = _REARRANGING | {"Split", "Gather", "Expand", "MaxPool"}
-ON_INTEGERS = _MOVING | {"Relu", "Pad", "Resize"}
+MOVING = _REARRANGING | {"Gather", "GatherND", "Expand"}
+ON_INTEGERS = MOVING - {"GatherND"} | {"Split", "MaxPool", "Relu", "Pad", "Resize"}
 _KERNELS = {"Conv", "Gemm", "GlobalAveragePool"}
 
 

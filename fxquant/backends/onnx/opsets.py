@@ -31,6 +31,8 @@ def rewrite_for(model: ir.Model, opset: int) -> None:
     for node in list(model.graph.all_nodes()) if opset < OPSET else ():
         if node.op_type == "Gelu" and not onnx.defs.has("Gelu", opset):
             _spell_out_gelu(node)
+        elif node.op_type == "GroupNormalization":
+            spell_out_group_norm(node)
         elif not node.domain:
             _step_back(node, opset)
     model.opset_imports[""] = opset
@@ -61,8 +63,24 @@ def _step_back(node: ir.Node, opset: int) -> None:
         is_wide = value is not None and value.dtype in (ir.DataType.INT16, ir.DataType.UINT16)
         if is_wide and "tensor(uint16)" not in types.get(formal.type_str, ()):
             _refuse(node, opset)
-    if len(node.inputs) > old.max_input or node.op_type in ("GroupNormalization", "DFT"):
-        _refuse(node, opset)  # those two have changed their meaning
+    if len(node.inputs) > old.max_input or node.op_type == "DFT":  # whose meaning has changed
+        _refuse(node, opset)
+
+
+def spell_out_group_norm(node: ir.Node) -> None:
+    """Each group is one channel of an instance norm."""
+    op, (x, weight, bias) = editing.Writer(node), node.inputs
+    assert x is not None and x.dtype is not None
+    groups, epsilon = (
+        node.attributes["num_groups"].value,
+        node.attributes.get_float("epsilon", 1e-5),
+    )
+    ones = numpy.ones(groups, x.dtype.numpy())
+    y = op.InstanceNormalization(op.Reshape(x, [0, groups, -1]), ones, 0 * ones, epsilon=epsilon)
+    y = op.Reshape(y, op.Concat(op.Shape(x, end=2), [-1], axis=0))
+    y = op.Add(op.Mul(y, op.Unsqueeze(weight, [1])), op.Unsqueeze(bias, [1]))
+    editing.replace(node.outputs[0], op.Reshape(y, op.Shape(x)))
+    op.graph.remove(node, safe=True)
 
 
 def _spell_out_gelu(node: ir.Node) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from onnxscript import opset21 as op
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -135,11 +136,12 @@ class KeptWhole(TorchFunctionMode):
             if (packing := self.packings.get(id(batch_sizes))) is None:
                 return None
         h, c = state if kind == "lstm" else (state, state)
-        if h.shape[-1] != c.shape[-1]:  # ONNX has no projection
-            return None
         lengths = None if packing is None else packing.lengths.int()
         x = packing.padded(x) if packing else x.transpose(0, 1) if batch_first else x
-        y, h, c = _stacked(kind, x, h, c, weights, has_biases, 1 + is_two_way, lengths)
+        if h.shape[-1] == c.shape[-1]:
+            y, h, c = _stacked(kind, x, h, c, weights, has_biases, 1 + is_two_way, lengths)
+        else:
+            y, h, c = _projected(x, h, c, weights, 1 + is_two_way, lengths)
         y = packing.packed(y) if packing else y.transpose(0, 1) if batch_first else y
         return (y, h, c) if kind == "lstm" else (y, h)
 
@@ -173,3 +175,30 @@ def _stacked(
         hs.append(last_h)
         cs.append(last_c)
     return x, torch.cat(hs), torch.cat(cs)
+
+
+def _projected(
+    x: Tensor,
+    h: Tensor,
+    c: Tensor,
+    weights: Sequence[Tensor],
+    directions: int,
+    lengths: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """ONNX's LSTM has no projection, and the exporter would drop it. So this one is unrolled."""
+    count, hs, cs, sides = len(weights) // len(h), list(h), list(c), []
+    for index in range(len(hs)):
+        w, r, *biases, projection = weights[index * count : (index + 1) * count]
+        steps, ys = F.linear(x, w, sum(biases[1:], biases[0]) if biases else None), {}
+        for time in range(len(steps))[:: -1 if index % directions else 1]:
+            kept, forgotten, new, shown = (steps[time] + F.linear(hs[index], r)).chunk(4, -1)
+            cell = forgotten.sigmoid() * cs[index] + kept.sigmoid() * new.tanh()
+            ys[time] = F.linear(shown.sigmoid() * cell.tanh(), projection)
+            if lengths is not None:
+                cell = torch.where(is_used := time < lengths[:, None], cell, cs[index])
+                ys[time] = torch.where(is_used, ys[time], hs[index])
+            hs[index], cs[index] = ys[time], cell
+        sides.append(torch.stack([ys[time] for time in sorted(ys)]))
+        if len(sides) == directions:
+            x, sides = torch.cat(sides, -1), []
+    return x, torch.stack(hs), torch.stack(cs)

@@ -28,6 +28,8 @@ class SpelledOut(TorchFunctionMode):
             result = resizing.interpolated(*args, **kwargs)
         elif func is F.scaled_dot_product_attention:
             result = _attention(*args, **kwargs)
+        elif func in (F.max_pool1d, torch.max_pool1d):
+            result = _max_pool1d(*args, **kwargs)
         elif func in (torch.chunk, Tensor.chunk):
             result = _chunks(*args, **kwargs)
         elif func is Tensor.__getitem__ and torch.__version__ < "2.10":
@@ -56,6 +58,23 @@ def _attention(
         attn_mask = zeros.masked_fill(~is_open, torch.finfo(query.dtype).min)
     result = F.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
     return result.masked_fill(~is_open.any(-1, keepdim=True), 0)
+
+
+def _max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Tensor | None:
+    """Torch's own fixes the length."""
+    if return_indices or type(input.shape[-1]) is int:
+        return None
+    sizes = zip((1, 1, 0, 1), (kernel_size, stride or kernel_size, padding, dilation), strict=True)
+    pairs = [(rows, n[0] if isinstance(n, Sequence) else n) for rows, n in sizes]
+    return torch.ops.aten.max_pool2d(input.unsqueeze(-2), *pairs, ceil_mode).squeeze(-2)
 
 
 def _chunks(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...] | None:
@@ -120,9 +139,12 @@ def _adaptive_pool(
 def _pooled_along(x: Tensor, axis: int, size: int, is_max: bool) -> Tensor:
     """Each window is gathered, and filled up to one width with its last element."""
     length, index = x.shape[axis], torch.arange(size)[:, None]
-    starts, ends = index * length // size, ((index + 1) * length + size - 1) // size
+    edges = torch.stack([index * length, (index + 1) * length + size - 1])
+    # That is edges // size, which TensorRT cannot build.
+    starts, ends = (torch.arange(1, length + 1) * size <= edges).sum(2, keepdim=True)
     places = starts + torch.arange((length + size - 1) // size + 1)
-    windows = x[(slice(None),) * axis + (torch.minimum(places, ends - 1),)]
+    windows = x.index_select(axis, torch.minimum(places, ends - 1).flatten())
+    windows = windows.unflatten(axis, places.shape)
     if is_max:
         return windows.amax(axis + 1)
     inside, counts = places < ends, (ends - starts).squeeze(1).to(x.dtype)

@@ -1,14 +1,25 @@
-"""Respells what TensorRT's builder would refuse."""
+"""Respells what TensorRT's builder would refuse, and warns of what cannot be respelled."""
 
 import numpy
 import onnx_ir as ir
 
-from fxquant.backends.onnx import editing, kernels
+from fxquant.backends.onnx import editing, kernels, naming
 from fxquant.backends.onnx.editing import array_of, is_stored_int8
+from fxquant.deployment.notes import ExportWarning
+from fxquant.errors import warn
+
+# Those of ONNX's ops that torch can export and TensorRT's parser lacks, by its operators.md.
+LACKED = {
+    *("AffineGrid", "Bernoulli", "BitShift", "BitwiseAnd", "BitwiseNot", "BitwiseOr"),
+    *("BitwiseXor", "Col2Im", "Compress", "ConcatFromSequence", "DFT", "Det", "Multinomial"),
+    *("NegativeLogLikelihoodLoss", "SequenceAt", "SequenceConstruct", "SequenceEmpty"),
+    *("SequenceInsert", "SequenceLength", "SoftmaxCrossEntropyLoss", "SplitToSequence", "Unique"),
+}
 
 
 def adapt(graph: ir.Graph) -> None:
     kernels.look_up_floats(graph)
+    kernels.move_bytes_as_floats(graph)
     for node in list(graph):
         if node.op_type == "Cast" and is_stored_int8(node.inputs[0]):
             # Nothing but a DequantizeLinear may read an int8 constant.
@@ -17,6 +28,36 @@ def adapt(graph: ir.Graph) -> None:
         elif node.op_type == "GRU":
             for weight in node.inputs[1:3]:
                 _store_expanded(graph, weight)
+        elif node.op_type == "STFT" and (cast := editing.producer(node.inputs[2], "CastLike")):
+            window = array_of(cast.inputs[0])  # it must be a constant, with nothing between
+            if window is not None and window.dtype == numpy.float32:
+                node.replace_input_with(2, cast.inputs[0])
+
+
+def warn_of_refused(graph: ir.Graph) -> None:
+    found = ((_refused_part(node), node) for node in graph.all_nodes())
+    if named := naming.listed(f"{part}{naming.place_of(node)}" for part, node in found if part):
+        warn(
+            ExportWarning(
+                f"TensorRT's parser refuses {named}. Replace such ops, export the parts between "
+                "them, or give TensorRT a plugin for them."
+            )
+        )
+
+
+def _refused_part(node: ir.Node) -> str | None:
+    op, options = node.op_type, node.attributes
+    if op in LACKED:
+        return op
+    if op.endswith("Pool") and any(step != 1 for step in options.get_ints("dilations", [])):
+        return f"a dilated {op}"
+    if op == "MaxPool" and any(y.uses() or y.is_graph_output() for y in node.outputs[1:]):
+        return "a MaxPool with indices"
+    if op == "Resize" and options.get_int("antialias"):
+        return "an antialiased Resize"
+    if op != "Cast" and any(x is not None and x.dtype == ir.DataType.UINT8 for x in node.inputs):
+        return f"{op} on uint8"
+    return None
 
 
 def _store_expanded(graph: ir.Graph, weight: ir.Value | None) -> None:

@@ -22,6 +22,7 @@ from fxquant.backends.onnx import (
     products,
     recording,
     session,
+    tensorrt,
 )
 from fxquant.deployment.protocol import BackendJob, Runner, follow_call
 from fxquant.errors import ExportError
@@ -108,6 +109,9 @@ def build(job: BackendJob) -> tuple[ir.Model, dict[str, str]]:
     if opset >= opsets.WITH_INT4 and not is_explicit:
         kernels.pack_narrow_weights(graph)
     opsets.rewrite_for(model, opset)
+    if job.target.runtime == "tensorrt":
+        ir.passes.common.RemoveUnusedNodesPass()(model)
+        tensorrt.warn_of_refused(graph)
     labelled = execution.computing_nodes(graph)
     places = {node: naming.place_of(node) for node in graph}
     naming.strip(model)

@@ -1,5 +1,6 @@
 """Writes ONNX for the HTP, runs it there, and finds the ops that the HTP refuses."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,16 +13,16 @@ import onnxruntime_qnn
 from torch import Tensor
 
 from fxquant.backends import ports
-from fxquant.backends.onnx import editing, ends, naming, session
+from fxquant.backends.onnx import editing, ends, movement, naming, session
 from fxquant.backends.onnx import writing as onnx
-from fxquant.backends.qnn import Qnn
+from fxquant.backends.qnn import Qnn, culprit
 from fxquant.deployment.protocol import BackendJob, Kernel, Runner
 from fxquant.errors import ExportError, FallbackWarning, first_line, warn
 
 _PROVIDER = onnxruntime_qnn.get_ep_name()
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
 _EMULATED_CHIP = "43"  # Snapdragon 8 Gen 2. The default is older, and has no float16.
-_NAMED = 6  # ops in one message
+_FLOAT16_ERROR = 0.02  # its LSTM is off by 1.2%
 
 
 def write(job: BackendJob, path: Path, allows_cpu: bool) -> Runner:
@@ -33,15 +34,38 @@ def write(job: BackendJob, path: Path, allows_cpu: bool) -> Runner:
         loaded = _open(path, allows_cpu=True)
         if not (refused := _on_cpu(loaded)):
             raise
+    places = {str(node.name): _place(node, model, labels) for node in model.graph}
     if refused:
-        problem = _refusal(refused, model.meta[naming.PLACES], labels)
+        named = naming.listed(f"{op}{places.get(name, '')}" for name, op in refused.items())
+        problem = f"The HTP refuses {named}."
         if not allows_cpu:
             raise ExportError(f"{problem} Replace such ops, or lower the parts between them.")
         warn(FallbackWarning(f"{problem} The file needs ONNX Runtime's CPU fallback for them."))
     kernels = [_kernel(node, labels, refused) for node in model.graph]
     kernels = [each for each in kernels if each.type not in _CONVERSIONS]
-    return ports.like_the_model(
-        _in_turns(session.runner_of(loaded)), kernels, *ends.ports_of(model)
+    inputs, outputs = ends.ports_of(model)
+    run = ports.like_the_model(_in_turns(session.runner_of(loaded)), kernels, inputs, outputs)
+    has_float16 = any(not (k.is_integer or k.type in movement.ON_INTEGERS) for k in kernels)
+    return dataclasses.replace(
+        run,
+        float_error=_FLOAT16_ERROR * has_float16,
+        advice=functools.partial(_advice, path, inputs, places),
+    )
+
+
+def _advice(
+    path: Path, inputs: Sequence[ports.Port], places: Mapping[str, str], tensors: Sequence[Tensor]
+) -> str:
+    fed = [port.encoded(x) for port, x in zip(inputs, tensors, strict=True)]
+    try:
+        node = culprit.straying_node(path, fed, lambda file: session.runner_of(_open(file, True)))
+    except ExportError as error:
+        return f"The op at fault is unknown: {error}"
+    if node is None:
+        return ""
+    return (
+        f"The HTP parts from a CPU at {node.op_type}{places.get(str(node.name), '')}. "
+        "Nothing was kept. Replace that op, or export the parts before and after it."
     )
 
 
@@ -80,16 +104,10 @@ def _on_cpu(loaded: onnxruntime.InferenceSession) -> dict[str, str]:
     return {name: op for name, op in nodes.items() if op not in _CONVERSIONS} or nodes
 
 
-def _refusal(
-    refused: Mapping[str, str], places: Mapping[str, str], labels: Mapping[str, str]
-) -> str:
-    ops = [
-        f"{op}{f' in {labels[name]}' if name in labels else ''}{places.get(name, '')}"
-        for name, op in refused.items()
-    ]
-    ops = list(dict.fromkeys(ops))
-    rest = f" and {len(ops) - _NAMED} more" if len(ops) > _NAMED else ""
-    return f"The HTP refuses {', '.join(ops[:_NAMED])}{rest}."
+def _place(node: ir.Node, model: ir.Model, labels: Mapping[str, str]) -> str:
+    name = str(node.name)
+    layer = f" in {labels[name]}" if name in labels else ""
+    return f"{layer}{model.meta[naming.PLACES].get(name, '')}"
 
 
 def _kernel(node: ir.Node, labels: Mapping[str, str], refused: Mapping[str, str]) -> Kernel:

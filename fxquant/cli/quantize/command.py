@@ -17,7 +17,7 @@ from fxquant import deployment
 from fxquant.cli.commands import write_page
 from fxquant.cli.loading import keywords_of, load_model
 from fxquant.cli.quantize import data, results
-from fxquant.cli.quantize.reader import Samples, inputs_of, rejection
+from fxquant.cli.quantize.reader import Samples, inputs_of, rejection, shapes_of
 from fxquant.deployment import registry
 from fxquant.deployment.call import swap_buffers
 from fxquant.errors import CalibrationError, ExportError
@@ -143,10 +143,10 @@ def _model(options: argparse.Namespace) -> nn.Module:
 def _batches(model: nn.Module, samples: Samples, size: int) -> list[Arguments]:
     """Of the example's own size, if the model takes no other."""
     if error := rejection(model, next(samples.like_the_example())):
-        shapes = ", ".join("x".join(map(str, x.shape)) for x in inputs_of(samples.example))
+        shapes = shapes_of(samples.example)
         raise CalibrationError(
             f"The model rejects an input of {shapes} ({error}). Check --input, which gives the "
-            "shapes that the model itself takes."
+            "shapes that the model itself takes, and the values in --data."
         )
     batches = list(samples.batches(size))
     if error := rejection(model, batches[0]) or rejection(model, batches[-1]):

@@ -55,6 +55,10 @@ def inputs_of(example: Arguments) -> list[Tensor]:
     return tensors_in((example.args, example.kwargs))
 
 
+def shapes_of(example: Arguments) -> str:
+    return ", ".join("x".join(map(str, x.shape)) for x in inputs_of(example))
+
+
 def rejection(model: nn.Module, call: Arguments) -> str | None:
     """The model's error on a call, if any. Its own state stays as it is."""
     try:

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 
 from fxquant.cli.quantize.arrays import Record, as_tensor, records_in
-from fxquant.cli.quantize.reader import Reader, Row, UnreadableError, inputs_of, rejection
+from fxquant.cli.quantize.reader import (
+    Reader,
+    Row,
+    UnreadableError,
+    inputs_of,
+    rejection,
+    shapes_of,
+)
 from fxquant.util.values import Arguments
 
 
@@ -25,7 +32,11 @@ class Tensors(Reader):
 
     def description(self) -> str:
         low, high = self.extremes
-        return f"They are used as they are, with values from {low:.4g} to {high:.4g}."
+        assert self.example is not None
+        return (
+            f"They are used as they are, with values from {low:.4g} to {high:.4g}, for an input "
+            f"of {shapes_of(self.example)}."
+        )
 
     def rows(self, file: Path, most: int) -> list[Row]:
         count = max(len(self._names({})), 1)
@@ -82,7 +93,11 @@ class Tensors(Reader):
         """The arrays are stacks of samples, or else one sample. The model decides."""
         weights = (each.dtype for each in self.model.parameters() if each.is_floating_point())
         dtype, errors = next(weights, torch.float32), []
-        for cut in (slice(1), None):
+        # A vector of integers is a sequence of tokens, though a model may take each alone too.
+        are_tokens = all(
+            a.ndim == 1 and not as_tensor(a[:0]).is_floating_point() for a in record.values()
+        )
+        for cut in (None, slice(1)) if are_tokens else (slice(1), None):
             like = {name: as_tensor(array[cut]) for name, array in record.items()}
             like = {k: x.to(dtype) if x.is_floating_point() else x for k, x in like.items()}
             is_named = like.keys() <= self._parameters().keys()
