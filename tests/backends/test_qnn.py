@@ -87,7 +87,7 @@ MISCOMPUTED = {
     "overhang": lambda y: F.avg_pool2d(y, 3, 2, ceil_mode=True),
     "padded overhang": lambda y: F.avg_pool2d(y, 3, 2, 1, True, count_include_pad=False),
     "counted padding": lambda y: F.avg_pool2d(y, (3, 5), (2, 4), 1, True),
-    "index": lambda y: y[..., torch.tensor([5, 0, 0, 2])],
+    "gathers": lambda y: F.interpolate(y.flatten(2), None, 2, "linear").unflatten(2, (16, 8)),
     "group norm": lambda y: F.group_norm(y, 2, torch.arange(1.0, 5.0), torch.arange(4.0)),
 }
 

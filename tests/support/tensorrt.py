@@ -101,6 +101,10 @@ def spectrum(y):
 # The exporter's own forms of these do not build. Each has its options of export.
 RESPELLED = {
     "permuted pixels": (lambda: pixels(lambda x: x.permute(0, 3, 1, 2)[:, [2, 1, 0]]), {}),
+    "viewed pixels": (
+        lambda: pixels(lambda x: x.view(x.shape[0], 3, 4, 6)),
+        {"dynamic_batch": True},
+    ),
     "spectrum": (lambda: around(spectrum), {}),
     "adaptive pool": (
         lambda: around(lambda y: F.adaptive_avg_pool2d(y, 3)),

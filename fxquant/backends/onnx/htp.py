@@ -78,7 +78,7 @@ def _correct_overhang(pool: ir.Node) -> None:
 
 
 def _gather_along_one_axis(gather: ir.Node) -> None:
-    """The HTP's GatherND picks other elements."""
+    """Some of the HTP's GatherND ops, as in a linear resize, give other values."""
     places = array_of(gather.inputs[1])
     if places is not None and places.shape[-1] == 1 and not gather.attributes.get_int("batch_dims"):
         editing.replace(

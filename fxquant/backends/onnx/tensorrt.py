@@ -55,7 +55,8 @@ def _refused_part(node: ir.Node) -> str | None:
         return "a MaxPool with indices"
     if op == "Resize" and options.get_int("antialias"):
         return "an antialiased Resize"
-    if op != "Cast" and any(x is not None and x.dtype == ir.DataType.UINT8 for x in node.inputs):
+    reads_bytes = any(x is not None and x.dtype == ir.DataType.UINT8 for x in node.inputs)
+    if reads_bytes and op not in ("Cast", "Identity", "Shape", "Size"):
         return f"{op} on uint8"
     return None
 
