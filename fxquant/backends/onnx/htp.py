@@ -54,17 +54,14 @@ def _correct_overhang(pool: ir.Node) -> None:
     """The HTP counts what ``ceil_mode`` adds to a window. It gets whole ones, and a factor."""
     x, y, options = pool.inputs[0], pool.outputs[0], pool.attributes
     assert x is not None and x.shape is not None and y.shape is not None and y.dtype
-    size, olds = options.get_ints("kernel_shape", []), x.shape.numpy()[2:]
+    size = options.get_ints("kernel_shape", [])
     strides = options.get_ints("strides", [1] * len(size))
     pads = options.get_ints("pads", [0] * len(size))[: len(size)]
     ends, factor = [], numpy.ones(())
-    for old, new, width, stride, pad in zip(
-        olds, y.shape.numpy()[2:], size, strides, pads, strict=True
-    ):
-        starts, counted = (
-            numpy.arange(new) * stride - pad,
-            pad * options.get_int("count_include_pad", 0),
-        )
+    axes = zip(x.shape.numpy()[2:], y.shape.numpy()[2:], size, strides, pads, strict=True)
+    for old, new, width, stride, pad in axes:
+        starts = numpy.arange(new) * stride - pad
+        counted = pad * options.get_int("count_include_pad", 0)
         counts = numpy.minimum(starts + width, old + counted) - numpy.maximum(starts, -counted)
         factor = numpy.multiply.outer(factor, width / counts)
         ends.append(int(starts[-1] + width - old))
@@ -81,9 +78,8 @@ def _gather_along_one_axis(gather: ir.Node) -> None:
     """Some of the HTP's GatherND ops, as in a linear resize, give other values."""
     places = array_of(gather.inputs[1])
     if places is not None and places.shape[-1] == 1 and not gather.attributes.get_int("batch_dims"):
-        editing.replace(
-            gather.outputs[0], editing.Writer(gather).Gather(gather.inputs[0], places[..., 0])
-        )
+        picked = editing.Writer(gather).Gather(gather.inputs[0], places[..., 0])
+        editing.replace(gather.outputs[0], picked)
 
 
 def _keep_saturation(cat: ir.Node) -> None:
