@@ -15,6 +15,7 @@ from fxquant.layers.integer import IntegerLayer
 from fxquant.normalize.constants import fetch
 from fxquant.prepared.parts import own_parts, parts_of
 from fxquant.util.authors import Author, author
+from fxquant.util.lists import some
 
 _NAMED = 8  # ops in one warning
 
@@ -24,10 +25,9 @@ def warn_of_float_layers(
 ) -> None:
     """``runner`` is what the back end's ``write`` or ``compile`` has returned for the job."""
     if names := float_ops(kernels_of(job, backend, runner) or []):
-        rest = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
         warnings.warn(
             f"The runtime computes {len(names)} of the ops in float that the report shows in "
-            f"integers for {job.target.name}: {', '.join(names[:_NAMED])}{rest}. It has no integer "
+            f"integers for {job.target.name}: {some(names, _NAMED)}. It has no integer "
             "kernel for them as they stand, so they gain no speed. fxquant.inspect(prepared, "
             "example, check_export=True) lists its kernels; Config(keep_float=[...]) spares such "
             "ops the rounding.",

@@ -7,7 +7,8 @@ from typing import Any
 from fxquant.report import formats
 from fxquant.report.float_work import FloatReason
 from fxquant.report.summary import Runtime, Summary
-from fxquant.report.wording import LISTED, count, file_and_line, percent, size, some, tally
+from fxquant.report.wording import count, file_and_line, percent, size, tally
+from fxquant.util.lists import LISTED, some
 
 Line = tuple[str, str]
 

@@ -3,9 +3,9 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-LISTED = 6  # entries of a list that a summary shows
+from fxquant.util.lists import some
 
 
 def percent(share: float) -> str:
@@ -28,12 +28,6 @@ def size(byte_count: int) -> str:
     units = (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
     limit, unit = next((each for each in units if byte_count >= each[0] * 0.9995), (1, "B"))
     return f"{byte_count / limit:.3g} {unit}"
-
-
-def some(names: Sequence[str]) -> str:
-    """The first few, and how many are left out."""
-    rest = len(names) - LISTED
-    return ", ".join(names[:LISTED]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def tally(counts: Mapping[str, int]) -> str:

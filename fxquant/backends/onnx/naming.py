@@ -1,7 +1,7 @@
 """Names a graph's inputs, outputs and free axes, and strips what the exporter has noted."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 import onnx_ir.passes.common
@@ -11,17 +11,10 @@ from fxquant.deployment.interface import GuessedName
 from fxquant.deployment.source_lines import place_in
 
 PLACES = "places"  # in a model's meta, which no file holds: ``place_of`` each node, by its name
-_NAMED = 6  # ops in one message
 
 
 def place_of(node: ir.Node) -> str:
     return place_in(node.metadata_props.get(STACK_TRACE))
-
-
-def listed(ops: Iterable[str]) -> str:
-    ops = list(dict.fromkeys(ops))
-    rest = f" and {len(ops) - _NAMED} more" if len(ops) > _NAMED else ""
-    return ", ".join(ops[:_NAMED]) + rest
 
 
 def strip(model: ir.Model) -> None:

@@ -7,6 +7,7 @@ from fxquant.backends.onnx import editing, kernels, naming
 from fxquant.backends.onnx.editing import array_of, is_stored_int8
 from fxquant.deployment.notes import ExportWarning
 from fxquant.errors import warn
+from fxquant.util.lists import some
 
 # Those of ONNX's ops that torch can export and TensorRT's parser lacks, by its operators.md.
 LACKED = {
@@ -36,11 +37,11 @@ def adapt(graph: ir.Graph) -> None:
 
 def warn_of_refused(graph: ir.Graph) -> None:
     found = ((_refused_part(node), node) for node in graph.all_nodes())
-    if named := naming.listed(f"{part}{naming.place_of(node)}" for part, node in found if part):
+    if ops := dict.fromkeys(f"{part}{naming.place_of(node)}" for part, node in found if part):
         warn(
             ExportWarning(
-                f"TensorRT's parser refuses {named}. Replace such ops, export the parts between "
-                "them, or give TensorRT a plugin for them."
+                f"TensorRT's parser refuses {some(list(ops))}. Replace such ops, export the parts "
+                "between them, or give TensorRT a plugin for them."
             )
         )
 

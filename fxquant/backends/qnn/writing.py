@@ -18,6 +18,7 @@ from fxquant.backends.onnx import writing as onnx
 from fxquant.backends.qnn import Qnn, culprit
 from fxquant.deployment.protocol import BackendJob, Kernel, Runner
 from fxquant.errors import ExportError, FallbackWarning, first_line, warn
+from fxquant.util.lists import some
 
 _PROVIDER = onnxruntime_qnn.get_ep_name()
 _CONVERSIONS = ("QuantizeLinear", "DequantizeLinear")
@@ -36,8 +37,8 @@ def write(job: BackendJob, path: Path, allows_cpu: bool) -> Runner:
             raise
     places = {str(node.name): _place(node, model, labels) for node in model.graph}
     if refused:
-        named = naming.listed(f"{op}{places.get(name, '')}" for name, op in refused.items())
-        problem = f"The HTP refuses {named}."
+        ops = dict.fromkeys(f"{op}{places.get(name, '')}" for name, op in refused.items())
+        problem = f"The HTP refuses {some(list(ops))}."
         if not allows_cpu:
             raise ExportError(f"{problem} Replace such ops, or lower the parts between them.")
         warn(FallbackWarning(f"{problem} The file needs ONNX Runtime's CPU fallback for them."))

@@ -15,6 +15,7 @@ from fxquant.cli.quantize import images, tensors, texts
 from fxquant.cli.quantize.reader import Reader, Row, Samples, UnreadableError
 from fxquant.errors import CalibrationError
 from fxquant.util.files import user_path
+from fxquant.util.lists import some
 from fxquant.util.values import Arguments
 
 MOST_FILES, MOST_BYTES = 2_000_000, 1 << 30
@@ -34,9 +35,8 @@ def read(options: argparse.Namespace, model: nn.Module, say: Callable[[str], Non
             f".pt tensors, or .txt text{'' if files else ': it is empty'}. Check --data."
         )
     if stray := sorted(set(files) - set(files_of_kind)):
-        names = ", ".join(str(file.relative_to(root)) for file in stray[:_NAMED])
-        rest = f" and {len(stray) - _NAMED} more" if len(stray) > _NAMED else ""
-        say(f"Skipped, as no {kind.noun}: {names}{rest}.")
+        names = [str(file.relative_to(root)) for file in stray]
+        say(f"Skipped, as no {kind.noun}: {some(names, _NAMED)}.")
     written = {user_path(name).resolve() for name in (options.out, options.html) if name}
     if lost := [file for file in files_of_kind if file.resolve() in written]:
         raise CalibrationError(
